@@ -1,0 +1,1 @@
+"""Environments: recipes, the worker pool and checks."""
