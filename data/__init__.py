@@ -1,0 +1,5 @@
+"""Frames and the envs that they come from. Nothing here imports torch."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

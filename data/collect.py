@@ -1,0 +1,103 @@
+"""Records what actors see in a pool of envs."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from numpy.typing import ArrayLike
+
+from .budget import Budget, stop_gently, stop_requested
+from .dataset import Dataset
+from .envs.pool import EnvPool, env_seeds
+from .envs.worker import View
+from .explore import Actor, Explorer
+from .files import OutputFolder, PathLike
+from .progress import Progress
+from .shard import DATASET_FILES
+from .writer import DatasetWriter
+
+
+@dataclass(frozen=True)
+class Collected:
+    """`frames` and `episodes` count what this call added."""
+
+    dataset: Path
+    frames: int
+    episodes: int
+    env_steps: int
+    seconds: float
+    interrupted: bool
+
+
+@stop_gently()
+def record(
+    pool: EnvPool,
+    out: PathLike,
+    frames: int,
+    *,
+    actors: Sequence[Actor] | None = None,
+    seconds: float | None = None,
+    seed: int = 0,
+    append: bool = False,
+    force: bool = False,
+) -> Collected:
+    """Record `frames` frames, or as many as `seconds` allow. Without `actors`, one per worker, it explores."""
+    budget, steps_before = Budget(frames, seconds), pool.env_steps
+    if append:
+        earlier = Dataset(out)
+        earlier.check_cameras(pool.schema.cameras, pool.recipe.id)
+        # Otherwise the same seed would record the same episodes again.
+        seed += len(earlier) << 32
+        folder, writer = Path(out), _fill(pool, Path(out), budget, actors, seed)
+    else:
+        with OutputFolder(out, DATASET_FILES, force) as output:
+            writer = _fill(pool, output.path, budget, actors, seed)
+        folder = output.path
+    steps = pool.env_steps - steps_before
+    return Collected(folder, writer.frames, writer.episodes, steps, budget.elapsed, stop_requested())
+
+
+def _fill(pool: EnvPool, folder: Path, budget: Budget, actors: Sequence[Actor] | None, seed: int) -> DatasetWriter:
+    seeds = env_seeds(seed, "collect", len(pool))
+    actors = actors or [Explorer(pool.actions, env_seed + 1) for env_seed in seeds]
+    numbers = itertools.count()
+    episodes = [next(numbers) for _ in seeds]
+    # A frame is written once its reward is known.
+    waiting: dict[int, tuple[View, ArrayLike]] = {}
+    for index, env_seed in enumerate(seeds):
+        actors[index].reset()
+        pool.reset(index, env_seed, training=True, with_state=True)
+
+    with DatasetWriter(folder, pool.schema.cameras, pool.recipe) as writer, Progress("collect") as progress:
+
+        def write(episode: int, view: View, **values: ArrayLike) -> None:
+            sensors = {key: view.observation[key] for key in pool.schema.sensors} | view.state
+            if writer.frames < budget.steps:
+                writer.add(episode, view.observation, values | {f"sensors/{key}": v for key, v in sensors.items()})
+
+        # Workers take turns, so that a seed repeats. Each steps again while its last frame is being written.
+        for index in itertools.cycle(range(len(pool))):
+            view, outcome, last = pool.receive(index)
+            view, last = _copy(view), last and _copy(last)
+            if last:
+                actors[index].reset()
+            choice = actors[index].act(view.observation)
+            pool.step(index, choice)
+            if index in waiting:
+                before, action = waiting[index]
+                write(episodes[index], before, action=action, reward=outcome.reward, terminal=False)
+            if last:
+                write(episodes[index], last, terminal=outcome.terminated)
+                episodes[index] = next(numbers)
+            waiting[index] = view, pool.actions.to_env(choice)
+            progress.update(budget.used(writer.frames), f"{writer.frames:,} frames, {writer.episodes:,} episodes")
+            if writer.frames and budget.over(writer.frames):
+                break
+    for index in range(len(pool)):
+        pool.receive(index)
+    return writer
+
+
+def _copy(view: View) -> View:
+    return View({key: value.copy() for key, value in view.observation.items()}, view.state)

@@ -1,0 +1,158 @@
+"""Plays one env as its recipe says: frames out, mapped and repeated actions in."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.wrappers import TimeLimit
+from numpy.typing import NDArray
+
+from ..errors import LatentpilotError
+from ..schema import IMAGE, STATE, Observation, Schema, infer_schema, leaves
+from ..spec import infer_spec
+from .actions import ActionMap, map_actions
+from .recipe import Recipe
+
+
+class Description(NamedTuple):
+    """What a built env turned out to be."""
+
+    schema: Schema
+    actions: ActionMap
+    time_limit: int | None
+    fps: float
+
+
+class Episode(NamedTuple):
+    """A finished episode: the env's own return, its length in env steps, and its `is_success` if it has one."""
+
+    total_reward: float
+    length: int
+    success: bool | None
+
+
+class Outcome(NamedTuple):
+    """What one decision led to. `steps` counts the env's own steps."""
+
+    reward: float = 0.0
+    steps: int = 0
+    terminated: bool = False
+    episode: Episode | None = None
+
+
+class Player:
+    """One env behind the interface that collection, training and evaluation share."""
+
+    def __init__(self, env: gym.Env[Any, Any], recipe: Recipe) -> None:
+        self.env = env
+        self._recipe = recipe
+        self._actions = map_actions(env.action_space, recipe)
+        self._schema = infer_schema(env.observation_space, recipe.layout)
+        if not self._schema.cameras:
+            self._schema = self._rendered_schema()
+        self._drawing = _Drawing(env, recipe.draw_method) if recipe.draw_method and recipe.repeat > 1 else None
+
+    def _rendered_schema(self) -> Schema:
+        self.env.reset(seed=0)
+        frame = self._render()
+        spec = None if frame is None else infer_spec(frame.shape, frame.dtype, self._recipe.layout)
+        if spec is None:
+            raise LatentpilotError(
+                f"{self._recipe.id} has no image in its observation, and renders none. Put a camera image in the "
+                'observation, or make render() return one for render_mode="rgb_array".'
+            )
+        return Schema({IMAGE: spec}, {}, rendered=True)
+
+    def _render(self) -> NDArray[Any] | None:
+        try:
+            frame = self.env.render()
+        except NotImplementedError:
+            return None
+        return frame if isinstance(frame, np.ndarray) else None
+
+    def describe(self) -> Description:
+        limit, layer = None, self.env
+        while isinstance(layer, gym.Wrapper):
+            limit = layer._max_episode_steps if isinstance(layer, TimeLimit) else limit
+            layer = layer.env
+        return Description(self._schema, self._actions, limit, float(self.env.metadata.get("render_fps") or 30))
+
+    def reset(self, seed: int | None, training: bool) -> None:
+        self.training = training
+        self._raw, _ = self.env.reset(seed=seed)
+        self._return, self._length, self._unrewarded = 0.0, 0, 0
+
+    def step(self, choice: NDArray[Any]) -> Outcome:
+        recipe = self._recipe
+        total, steps, terminated, truncated, info = 0.0, 0, False, False, {}
+        while steps < recipe.repeat and not (terminated or truncated):
+            steps += 1
+            # Each step gets its own array, as some envs scale the action in place.
+            step = partial(self.env.step, self._actions.to_env(choice))
+            result = self._drawing.skip(step) if self._drawing and steps < recipe.repeat else step()
+            self._raw, reward, terminated, truncated, info = result
+            reward = float(np.asarray(reward).item())
+            total += reward
+            self._return += reward
+        if not math.isfinite(total):
+            raise LatentpilotError(f"{recipe.id} gave a reward of {total}. Nothing can be learned until it is finite.")
+        self._length += steps
+        self._unrewarded = 0 if total > 0 else self._unrewarded + 1
+        ended = terminated or truncated or (self.training and 0 < recipe.patience <= self._unrewarded)
+        if not ended:
+            return Outcome(total, steps)
+        success = bool(info["is_success"]) if "is_success" in info else None
+        terminal = bool(terminated) and not (self.training and recipe.endless)
+        return Outcome(total, steps, terminal, Episode(self._return, self._length, success))
+
+    def observe(self) -> Observation:
+        """The agent's inputs. Behind a rendered frame, the env's state is not among them."""
+        if self._schema.rendered:
+            return self._schema.select(self.env.render())
+        return self._schema.select(self._drawing.finish(self._raw) if self._drawing else self._raw)
+
+    def state(self) -> Observation:
+        """The state behind a rendered frame, for probes to read from a dataset."""
+        parts = {key: np.asarray(value) for key, value in leaves(self._raw, STATE)} if self._schema.rendered else {}
+        return {key: value for key, value in parts.items() if value.dtype.kind in "biuf"}
+
+    def picture(self) -> NDArray[Any] | None:
+        """The env's own picture for people, if it has one."""
+        return self._render() if self.env.render_mode == "rgb_array" else None
+
+
+class _Drawing:
+    """Skips an env's drawing on steps whose frames nobody sees."""
+
+    def __init__(self, env: gym.Env[Any, Any], method: str) -> None:
+        self._env, self._method = env.unwrapped, method
+        if not callable(getattr(self._env, method, None)):
+            raise LatentpilotError(f"env.draw_method names {method}, which {type(self._env).__name__} does not have.")
+        self._draw = getattr(self._env, method)
+        space = self._env.observation_space
+        self._blank = np.zeros(space.shape or (), space.dtype)
+        self._owed: Callable[[], Any] = self._draw
+        self._safe = True
+
+    def _postpone(self, *args: Any, **kwargs: Any) -> NDArray[Any]:
+        self._owed = partial(self._draw, *args, **kwargs)
+        return self._blank
+
+    def skip(self, step: Callable[[], tuple[Any, ...]]) -> tuple[Any, ...]:
+        if not self._safe:
+            return step()
+        setattr(self._env, self._method, self._postpone)
+        try:
+            result = step()
+        finally:
+            setattr(self._env, self._method, self._draw)
+        # A wrapper that reads or changes frames must see every one of them.
+        self._safe = result[0] is self._blank
+        return result
+
+    def finish(self, observation: Any) -> Any:
+        """Draw after all, if the episode ended on a skipped step."""
+        return self._owed() if observation is self._blank else observation

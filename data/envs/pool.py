@@ -1,0 +1,178 @@
+"""Env worker processes, one env each, that the stages of a run borrow in turn."""
+
+import multiprocessing
+import os
+import sys
+import tempfile
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from multiprocessing.connection import wait
+from types import ModuleType
+from typing import Any, Literal
+
+import cloudpickle
+import numpy as np
+from numpy.typing import NDArray
+
+from ..cores import default_workers
+from ..errors import LatentpilotError
+from ..schema import Observation
+from .make import registered_spec
+from .player import Description
+from .recipe import Recipe
+from .worker import Reply, map_frames, serve
+
+_START_SECONDS = 120.0
+_CLOSE_SECONDS = 3.0
+_PURPOSES = ("collect", "train", "select", "check")
+
+
+def env_seeds(seed: int, purpose: Literal["collect", "train", "select", "check"], count: int) -> list[int]:
+    """Seeds of 2**30 and more, so that the small ones of `evaluate` are always fresh."""
+    rng = np.random.default_rng([seed, _PURPOSES.index(purpose)])
+    return rng.integers(2**30, 2**31, count).tolist()
+
+
+@contextmanager
+def _light_children() -> Iterator[None]:
+    """Spawn workers that neither rerun the user's script nor start thread pools of their own."""
+    limits = [name for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "LP_NUM_THREADS") if name not in os.environ]
+    main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
+    os.environ.update(dict.fromkeys(limits, "1"))
+    try:
+        yield
+    finally:
+        sys.modules["__main__"] = main
+        for name in limits:
+            del os.environ[name]
+
+
+class EnvPool:
+    """Copies of one env. Send a worker `reset` or `step`, do other work, then `receive` its reply.
+
+    The frames in a reply are shared memory, valid until that worker's next command. Use it in a `with` block.
+    """
+
+    def __init__(self, recipe: Recipe, workers: int | None = None) -> None:
+        self.recipe = recipe
+        self.env_steps = 0
+        self._pipes: list[Any] = []
+        self._processes: list[Any] = []
+        self._pending: set[int] = set()
+        self._slots: list[list[Observation]] = []
+        self._folder = tempfile.TemporaryDirectory(prefix="latentpilot-", ignore_cleanup_errors=True)
+        try:
+            self._start(workers or default_workers())
+        except BaseException:
+            self.close()
+            raise
+
+    def _start(self, workers: int) -> None:
+        context = multiprocessing.get_context("spawn")
+        spec = cloudpickle.dumps(registered_spec(self.recipe.id))
+        with _light_children():
+            for _ in range(workers):
+                ours, theirs = context.Pipe()
+                process = context.Process(target=serve, args=(theirs, self.recipe, spec))
+                process.start()
+                theirs.close()
+                self._pipes.append(ours)
+                self._processes.append(process)
+        timeout = max(_START_SECONDS, self.recipe.timeout)
+        descriptions: list[Description] = [self._answer(index, timeout) for index in range(workers)]
+        self.schema, self.actions, self.time_limit, self.fps = descriptions[0]
+        # A file, not /dev/shm, which containers keep small. The system serves both from the same page cache.
+        for index in range(workers):
+            path = os.path.join(self._folder.name, str(index))
+            open(path, "xb").close()
+            self._slots.append(map_frames(path, self.schema))
+            self._send(index, "attach", path)
+            self._answer(index)
+        # The mappings outlive the names, so even a killed run leaves no file behind.
+        self._folder.cleanup()
+
+    def __len__(self) -> int:
+        return len(self._pipes)
+
+    def reset(self, index: int, seed: int, training: bool, with_state: bool = False) -> None:
+        """Start an episode. Training episodes follow the recipe's training-only rules, and restart by themselves."""
+        if index in self._pending:
+            self.receive(index)
+        self._send(index, "reset", seed, training, with_state)
+
+    def step(self, index: int, choice: NDArray[Any]) -> None:
+        self._send(index, "step", choice)
+
+    def receive(self, index: int) -> Reply:
+        reply: Reply = self._answer(index)
+        self.env_steps += reply.outcome.steps
+        for view, frames in zip((reply.view, reply.last), self._slots[index], strict=True):
+            if view is not None:
+                view.observation.update(frames)
+        return reply
+
+    def picture(self, index: int) -> NDArray[Any] | None:
+        """The env's rendered picture, if it has one. No command may be pending."""
+        self._send(index, "picture")
+        return self._answer(index)
+
+    def ready(self, indices: Iterable[int]) -> list[int]:
+        """Wait until some of these workers have replied, and say which."""
+        pipes = {self._pipes[index]: index for index in indices}
+        replied = wait(list(pipes), self.recipe.timeout)
+        if not replied:
+            raise self._hung(self.recipe.timeout)
+        return [pipes[pipe] for pipe in replied]
+
+    def _send(self, index: int, method: str, *arguments: Any) -> None:
+        try:
+            self._pipes[index].send((method, arguments))
+        except OSError:
+            raise self._died(index) from None
+        self._pending.add(index)
+
+    def _answer(self, index: int, timeout: float | None = None) -> Any:
+        timeout = timeout or self.recipe.timeout
+        try:
+            if not self._pipes[index].poll(timeout):
+                raise self._hung(timeout)
+            error, result = self._pipes[index].recv()
+        except (EOFError, OSError):
+            raise self._died(index) from None
+        self._pending.discard(index)
+        if error is not None:
+            raise LatentpilotError(error)
+        return result
+
+    def _hung(self, seconds: float) -> LatentpilotError:
+        return LatentpilotError(
+            f"{self.recipe.id} did not answer within {seconds:g} s. If it is that slow: --set env.timeout=SECONDS"
+        )
+
+    def _died(self, index: int) -> LatentpilotError:
+        self._processes[index].join(1)
+        return LatentpilotError(
+            f"A process running {self.recipe.id} died (exit code {self._processes[index].exitcode})."
+        )
+
+    def close(self) -> None:
+        for pipe in self._pipes:
+            with suppress(OSError):
+                pipe.close()
+        deadline = time.monotonic() + _CLOSE_SECONDS
+        try:
+            for process in self._processes:
+                process.join(max(0, deadline - time.monotonic()))
+        finally:
+            for process in self._processes:
+                process.kill()
+                process.join()
+            self._slots.clear()
+            self._folder.cleanup()
+
+    def __enter__(self) -> "EnvPool":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -1,0 +1,30 @@
+"""An env and the way that it is played, as data."""
+
+from typing import Any
+
+from ..spec import Layout
+from ..stored import Count, Natural, Positive, Record
+
+
+class Recipe(Record, frozen=True):
+    """Everything needed to build the same env for collection, training and evaluation: the `env.*` settings."""
+
+    # A Gymnasium id, module:id, or file.py:Class.
+    id: str
+    args: dict[str, Any] = {}  # noqa: RUF012 (msgspec copies it)
+    max_episode_steps: Count | None = None
+    # Numbers to set on the unwrapped env, by dotted path, for options that its constructor lacks.
+    attributes: dict[str, int | float] = {}  # noqa: RUF012
+    layout: Layout | None = None
+    repeat: Count = 1
+    # The method with which the env draws its observation inside `step`. It is skipped on repeated steps.
+    draw_method: str | None = None
+    # Env action = clip(matrix @ agent action), with the agent's action in -1..1.
+    action_matrix: tuple[tuple[float, ...], ...] | None = None
+    action_bound: Positive | None = None
+    # Seconds that one reset or step may take.
+    timeout: Positive = 60.0
+    # In training only: cut an episode after this many decisions without a positive reward.
+    patience: Natural = 0
+    # In training only: count every end as a time-out, for tasks in which finishing should not look like dying.
+    endless: bool = False

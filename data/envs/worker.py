@@ -1,0 +1,118 @@
+"""The process that owns one env. Frames leave through shared memory, everything else through a pipe."""
+
+import os
+import pickle
+import signal
+import traceback
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..cores import keep_freed_memory
+from ..errors import LatentpilotError
+from ..schema import Observation, Schema
+from .make import make_env
+from .player import Outcome, Player
+from .recipe import Recipe
+
+
+class View(NamedTuple):
+    """One moment of an env: the agent's inputs, and the state that is hidden from it."""
+
+    observation: Observation
+    state: Observation
+
+
+class Reply(NamedTuple):
+    """In training, an env restarts by itself: `view` then opens the next episode, and `last` closed the old one."""
+
+    view: View
+    outcome: Outcome
+    last: View | None = None
+
+
+def map_frames(path: str, schema: Schema) -> list[Observation]:
+    """Two slots of frames in a shared file: the current ones, and an ended episode's last."""
+    fields = [(key, spec.dtype, spec.shape) for key, spec in schema.cameras.items()]
+    slots = np.asarray(np.memmap(path, np.dtype(fields, align=True), "r+", shape=2))
+    return [{key: slots[key][slot] for key in schema.cameras} for slot in range(2)]
+
+
+class _Server:
+    def __init__(self, recipe: Recipe, spec: bytes) -> None:
+        self._id = recipe.id
+        # The spec comes from our own parent process, never from a file.
+        self.player = Player(make_env(recipe, pickle.loads(spec)), recipe)
+        self.description = self.player.describe()
+        self._with_state = False
+
+    def attach(self, path: str) -> None:
+        self._slots = map_frames(path, self.description.schema)
+
+    def reset(self, seed: int, training: bool, with_state: bool) -> Reply:
+        self._with_state = with_state
+        self.player.reset(seed, training)
+        return Reply(self._publish(0), Outcome())
+
+    def step(self, choice: NDArray[Any]) -> Reply:
+        outcome, last = self.player.step(choice), None
+        if outcome.episode and self.player.training:
+            last = self._publish(1)
+            self.player.reset(None, training=True)
+        return Reply(self._publish(0), outcome, last)
+
+    def picture(self) -> NDArray[Any] | None:
+        return self.player.picture()
+
+    def _publish(self, slot: int) -> View:
+        observation = self.player.observe()
+        for key, shared in self._slots[slot].items():
+            frame = observation.pop(key)
+            if frame.shape != shared.shape or not np.can_cast(frame.dtype, shared.dtype, "same_kind"):
+                raise LatentpilotError(
+                    f'"{key}" in {self._id} is declared as {shared.dtype} {shared.shape}, but the env gave '
+                    f"{frame.dtype} {frame.shape}. Make its observation_space match its frames."
+                )
+            np.copyto(shared, frame)
+        # Copied, because an env may reuse these arrays when it restarts.
+        parts = observation, self.player.state() if self._with_state else {}
+        return View(*({key: value.copy() for key, value in part.items()} for part in parts))
+
+
+def serve(pipe: Any, recipe: Recipe, spec: bytes) -> None:
+    """Answer (method, arguments) with (error, result) until the pipe closes."""
+    # The parent decides what a signal means, and then closes the pipe.
+    for name in ("SIGINT", "SIGHUP", "SIGTERM"):
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), signal.SIG_IGN)
+    # What an env prints must not mix with a command's JSON.
+    os.dup2(2, 1)
+    if hasattr(os, "nice"):
+        # The learner is the serial part, so it goes first.
+        os.nice(5)
+    keep_freed_memory()
+    server = None
+    with suppress(EOFError, OSError):
+        try:
+            server = _Server(recipe, spec)
+            answer = None, server.description
+        except Exception as error:
+            answer = _explain(error, recipe), None
+        while True:
+            pipe.send(answer)
+            method, arguments = pipe.recv()
+            try:
+                answer = None, getattr(server, method)(*arguments)
+            except Exception as error:
+                answer = _explain(error, recipe), None
+    if server is not None:
+        server.player.env.close()
+
+
+def _explain(error: Exception, recipe: Recipe) -> str:
+    if isinstance(error, LatentpilotError):
+        return str(error)
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    return f"{recipe.id} raised {type(error).__name__}: {error}\n(in {place.name}, {place.filename}:{place.lineno})"

@@ -1,0 +1,120 @@
+"""What a camera's frames look like. Settled when they are first seen, and stored from then on."""
+
+import math
+from typing import Any, Literal
+
+import numpy as np
+from msgspec.structs import replace
+from numpy.typing import DTypeLike, NDArray
+
+from .errors import LatentpilotError
+from .stored import Count, Natural, Record
+
+Layout = Literal["HWC", "CHW", "HW", "THWC"]
+Kind = Literal["colour", "depth", "other"]
+Crop = tuple[Natural, Natural, Natural, Natural]
+Size = tuple[Count, Count]
+
+MIN_SIDE = 8
+MAX_CHANNELS = 16
+# Frames of up to 160x120 are learned at their own size; larger ones are shrunk to about 80x80.
+KEPT_AREA = 160 * 120
+SHRUNK_AREA = 80 * 80
+
+
+class FrameSpec(Record, frozen=True):
+    """A camera's frames as its source gives them (`shape`, `layout`), and the part that an encoder sees."""
+
+    shape: tuple[Count, ...]
+    layout: Layout
+    dtype: str
+    kinds: tuple[Kind, ...]
+    low: tuple[float, ...]
+    high: tuple[float, ...]
+    crop: Crop = (0, 0, 0, 0)
+    size: Size | None = None
+
+    @property
+    def hwc(self) -> tuple[int, int, int]:
+        """The shape of one frame in a dataset."""
+        axes = dict(zip(self.layout, self.shape, strict=True))
+        return axes["H"], axes["W"], axes.get("C", 1) * axes.get("T", 1)
+
+    @property
+    def cropped(self) -> tuple[int, int]:
+        top, bottom, left, right = self.crop
+        return self.hwc[0] - top - bottom, self.hwc[1] - left - right
+
+    @property
+    def seen(self) -> tuple[int, int]:
+        """Height and width after crop and resize."""
+        return self.size or self.cropped
+
+    def __str__(self) -> str:
+        height, width, channels = self.hwc
+        names = {("colour",): "grey", ("colour",) * 3: "RGB", ("depth",): "depth"}
+        return f"{height}x{width} {names.get(self.kinds, f'{channels}-channel')} ({self.dtype})"
+
+    def same_frames(self, other: "FrameSpec") -> bool:
+        return (self.hwc, self.dtype) == (other.hwc, other.dtype)
+
+    def channels_last(self, frames: NDArray[Any]) -> NDArray[Any]:
+        """Turn a batch in the source's layout, or already (n, H, W, C), into (n, H, W, C)."""
+        if frames.dtype == self.dtype and frames.shape[1:] == self.shape:
+            order = [self.layout.index(axis) + 1 for axis in "HWTC" if axis in self.layout]
+            return frames.transpose(0, *order).reshape(len(frames), *self.hwc)
+        if frames.dtype == self.dtype and frames.shape[1:] == self.hwc:
+            return frames
+        raise LatentpilotError(
+            f"Expected a batch of {self} frames, shaped {('n', *self.shape)}, but got {frames.dtype} {frames.shape}."
+        )
+
+    def viewed(self, crop: Crop, size: Size | None) -> "FrameSpec":
+        """The same camera, cropped and resized. With no `size`, large frames are shrunk."""
+        height, width = replace(self, crop=crop).cropped
+        if min(height, width) < 1:
+            raise LatentpilotError(f"The crop {crop} leaves nothing of {self} frames. It counts the pixels removed.")
+        if size is None and height * width > KEPT_AREA:
+            scale = math.sqrt(SHRUNK_AREA / (height * width))
+            size = (max(16, round(height * scale / 16) * 16), max(16, round(width * scale / 16) * 16))
+        return replace(self, crop=crop, size=size)
+
+    def covering(self, other: "FrameSpec") -> "FrameSpec":
+        """This spec, with ranges wide enough for `other`'s too."""
+        return replace(self, low=tuple(map(min, self.low, other.low)), high=tuple(map(max, self.high, other.high)))
+
+
+def _layouts(shape: tuple[int, ...]) -> list[Layout]:
+    if len(shape) == 2:
+        return ["HW"] if min(shape) >= 2 * MIN_SIDE else []
+    found: list[Layout] = []
+    for layout in ("HWC", "CHW", "THWC"):
+        if len(layout) == len(shape):
+            axes = dict(zip(layout, shape, strict=True))
+            side = min(axes["H"], axes["W"])
+            if side >= MIN_SIDE and axes["C"] <= min(side, MAX_CHANNELS):
+                found.append(layout)
+    return found
+
+
+def infer_spec(shape: tuple[int, ...], dtype: DTypeLike, layout: Layout | None = None) -> FrameSpec | None:
+    """Describe arrays of this shape as frames, or return None if they are not images.
+
+    uint8 frames span 0..255. The range of any other dtype is a placeholder until `DatasetWriter` measures it.
+    """
+    layouts = [layout] if layout and len(layout) == len(shape) else _layouts(shape)
+    if not layouts:
+        return None
+    if len(layouts) > 1:
+        raise LatentpilotError(
+            f"Frames of shape {shape} could be {' or '.join(layouts)}. Say which: --set env.layout=HWC"
+        )
+    name = np.dtype(dtype).name
+    spec = FrameSpec(tuple(map(int, shape)), layouts[0], name, (), (), ())
+    channels = spec.hwc[2]
+    per_frame = shape[-1] if spec.layout == "THWC" else channels
+    kind: Kind = "colour" if per_frame == 3 else "other"
+    if per_frame == 1:
+        kind = "colour" if name == "uint8" else "depth"
+    high = 255.0 if name == "uint8" else 1.0
+    return replace(spec, kinds=(kind,) * channels, low=(0.0,) * channels, high=(high,) * channels)
