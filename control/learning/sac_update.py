@@ -1,0 +1,118 @@
+"""SAC's arithmetic: one update, and one exploring action."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from stable_baselines3 import SAC
+from stable_baselines3.sac.policies import LOG_STD_MAX, LOG_STD_MIN
+from torch import Tensor
+
+from .adam import FlatAdam
+from .flat import FlatParameters
+from .graph import Graphed
+from .mlp import Mlp, parameter_groups, stages
+from .replay import Replay
+
+# SB3 adds this inside the logarithm of tanh's slope.
+_EPSILON = 1e-6
+_LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
+
+
+class SacLearner:
+    """Trains a stock SAC model's networks in place, with the same losses and gradients as its own `train`."""
+
+    def __init__(self, model: SAC, replay: Replay) -> None:
+        self._replay = replay
+        actor = [*stages(model.actor.latent_pi), (model.actor.mu, model.actor.log_std)]
+        critics, targets = stages(*model.critic.q_networks), stages(*model.critic_target.q_networks)
+        actor_weights, self._critic_weights, self._target_weights = (
+            FlatParameters(parameter_groups(layers)) for layers in (actor, critics, targets)
+        )
+        self._actor = Mlp(actor, actor_weights)
+        self._critics = Mlp(critics, self._critic_weights, model.critic.n_critics)
+        self._targets = Mlp(targets, self._target_weights, model.critic.n_critics)
+        self._members = torch.arange(model.critic.n_critics, device=model.device).view(-1, 1, 1)
+        self._actor_adam = FlatAdam(model.actor.optimizer, actor_weights)
+        self._critic_adam = FlatAdam(model.critic.optimizer, self._critic_weights)
+        self.optimisers = [self._actor_adam, self._critic_adam]
+
+        self._alpha_adam = None
+        if model.log_ent_coef is None or model.ent_coef_optimizer is None:
+            self._fixed_alpha = model.ent_coef_tensor
+        else:
+            temperature = FlatParameters([[model.log_ent_coef]])
+            self._log_alpha, self._log_alpha_grad = temperature.stacked([model.log_ent_coef])
+            self._alpha_adam = FlatAdam(model.ent_coef_optimizer, temperature)
+            self.optimisers.append(self._alpha_adam)
+
+        self._totals = torch.zeros(3 if self._alpha_adam is None else 4, device=model.device)
+        self._seen = torch.zeros(model.n_envs, model.actor.features_dim, device=model.device)
+        self._one = torch.ones((), device=model.device)
+        self.update = Graphed(self._update, model.device)
+        self._explore = Graphed(lambda: self._policy(self._seen)[0], model.device)
+
+    def explore(self, observations: NDArray[Any]) -> NDArray[np.float32]:
+        """Sample actions (n_envs, action_dim) in -1..1."""
+        self._seen.copy_(torch.from_numpy(np.array(observations, np.float32)))
+        return self._explore().cpu().numpy()
+
+    def take_means(self, updates: int) -> dict[str, float]:
+        """The mean of each logged figure over the `updates` updates since the last call."""
+        totals = self._totals.tolist()
+        self._totals.zero_()
+        names = "ent_coef", "actor_loss", "critic_loss", "ent_coef_loss"
+        return {name: total / updates for name, total in zip(names, totals, strict=False)}
+
+    def _policy(self, observations: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+        mean, raw_log_std = self._actor.forward(observations)[0].chunk(2, 1)
+        log_std = raw_log_std.clamp(LOG_STD_MIN, LOG_STD_MAX)
+        noise = torch.randn_like(log_std)
+        offset = log_std.exp().mul_(noise)
+        return (mean + offset).tanh_(), noise, offset, log_std, raw_log_std
+
+    def _update(self, rows: int, tau: float, target_entropy: float, reward_scale: float) -> None:
+        both, taken, returns, discounts = self._replay.draw(rows)
+        actions, noise, offset, log_std, raw_log_std = self._policy(both)
+        slope = torch.addcmul(self._one, actions, actions, value=-1)
+        padded_slope = slope.add(self._one, alpha=_EPSILON)
+        surprise = padded_slope.log().add_(log_std).addcmul_(noise, noise, value=0.5)
+        entropy, next_entropy = surprise.add_(self._one, alpha=_LOG_ROOT_TWO_PI).sum(1, keepdim=True).chunk(2)
+        proposed, following = torch.cat((both, actions), 1).chunk(2)
+        mean_entropy = entropy.mean()
+
+        # Temperature. This update goes on with the value from before the step.
+        if self._alpha_adam is None:
+            alpha, alpha_loss = self._fixed_alpha, ()
+        else:
+            alpha = self._log_alpha.exp()
+            torch.sub(mean_entropy, self._one, alpha=target_entropy, out=self._log_alpha_grad)
+            alpha_loss = (self._log_alpha * self._log_alpha_grad,)
+            self._alpha_adam.step()
+
+        # Critics: half the squared error against the soft n-step return.
+        next_value = self._targets.forward(following).amin(0).addcmul_(next_entropy, alpha)
+        target = next_value.mul_(discounts).add_(returns, alpha=reward_scale)
+        error = self._critics.forward(torch.cat((both[:rows], taken), 1)).sub_(target)
+        share = self._one / rows
+        error_grad = error * share
+        critic_loss = torch.dot(error.view(-1), error_grad.view(-1)).mul_(0.5)
+        self._critics.backward(error_grad)
+        self._critic_adam.step()
+
+        # Actor: maximise the lowest critic's value plus alpha times the entropy.
+        value, lowest = self._critics.forward(proposed).min(0)
+        actor_loss = value.mean().addcmul_(mean_entropy, alpha).neg_()
+        action_grad = self._critics.input_grad((lowest == self._members) * share, both.shape[1]).neg_()
+        entropy_weight = alpha * share
+        action_grad.addcmul_(actions[:rows] / padded_slope[:rows], entropy_weight, value=2)
+        mean_grad = action_grad.mul_(slope[:rows])
+        log_std_grad = (mean_grad * offset[:rows]).sub_(entropy_weight).mul_((log_std == raw_log_std)[:rows])
+        self._actor.backward(torch.cat((mean_grad, log_std_grad), 1)[None])
+        self._actor_adam.step()
+
+        if tau:
+            self._target_weights.values.lerp_(self._critic_weights.values, tau)
+        self._totals.add_(torch.stack((alpha, actor_loss, critic_loss, *alpha_loss)))
