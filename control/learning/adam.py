@@ -1,5 +1,7 @@
 """Adam over a flat buffer, standing in for a stock optimiser."""
 
+from typing import Any
+
 import torch
 
 from .flat import FlatParameters
@@ -26,7 +28,7 @@ class FlatAdam:
 
         piece = 4 * -(-len(values) // (4 * _CUDA_PIECES)) if values.is_cuda else len(values)
         pieces = [buffer.split(piece) for buffer in (values, parameters.grads, *self._moments.values())]
-        self._tensors = (*pieces, (), (self._steps,) * len(pieces[0]))
+        self._tensors: Any = (*pieces, (), (self._steps,) * len(pieces[0]))
         self._settings = {
             "beta1": self._group["betas"][0],
             "beta2": self._group["betas"][1],

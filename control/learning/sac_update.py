@@ -1,6 +1,5 @@
 """SAC's arithmetic: one update, and one exploring action."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -11,6 +10,7 @@ from stable_baselines3.sac.policies import LOG_STD_MAX, LOG_STD_MIN
 from torch import Tensor
 
 from .adam import FlatAdam
+from .distributions import LOG_ROOT_TWO_PI
 from .flat import FlatParameters
 from .graph import Graphed
 from .mlp import Mlp, parameter_groups, stages
@@ -18,7 +18,6 @@ from .replay import Replay
 
 # SB3 adds this inside the logarithm of tanh's slope.
 _EPSILON = 1e-6
-_LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
 
 
 class SacLearner:
@@ -79,7 +78,7 @@ class SacLearner:
         slope = torch.addcmul(self._one, actions, actions, value=-1)
         padded_slope = slope.add(self._one, alpha=_EPSILON)
         surprise = padded_slope.log().add_(log_std).addcmul_(noise, noise, value=0.5)
-        entropy, next_entropy = surprise.add_(self._one, alpha=_LOG_ROOT_TWO_PI).sum(1, keepdim=True).chunk(2)
+        entropy, next_entropy = surprise.add_(self._one, alpha=LOG_ROOT_TWO_PI).sum(1, keepdim=True).chunk(2)
         proposed, following = torch.cat((both, actions), 1).chunk(2)
         mean_entropy = entropy.mean()
 
