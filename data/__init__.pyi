@@ -3,5 +3,7 @@ from .dataset import Dataset as Dataset
 from .envs.pool import EnvPool as EnvPool
 from .envs.recipe import Recipe as Recipe
 from .errors import LatentpilotError as LatentpilotError
+from .importers.convert import Imported as Imported
+from .importers.convert import import_frames as import_frames
 from .spec import FrameSpec as FrameSpec
 from .writer import DatasetWriter as DatasetWriter

@@ -1,0 +1,297 @@
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tarfile
+import tempfile
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+from PIL import Image
+
+from latentpilot.data import Dataset, DatasetWriter, LatentpilotError, import_frames
+from latentpilot.data.importers import archive
+
+REAL_TUB = Path(os.environ.get("LATENTPILOT_DATA", Path(__file__).parents[3] / "shared/data")) / "donkey-tub.tar.gz"
+INPUTS = {"cam/image_array": "image_array", "user/angle": "float", "user/throttle": "float", "user/mode": "str"}
+
+
+@pytest.fixture
+def source(tmp_path):
+    (tmp_path / "source").mkdir()
+    return tmp_path / "source"
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
+
+
+def noise(seed, shape=(12, 16, 3), dtype="u1"):
+    return np.random.default_rng(seed).integers(0, np.iinfo(dtype).max, shape, dtype)
+
+
+def save(path, frame, **options):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    Image.fromarray(frame).save(path, **options)
+    return frame
+
+
+def frames(out, key=None):
+    return Dataset(out).frames(slice(None), key)
+
+
+def make_tub(folder, count, *, deleted=(), per_catalog=100, inputs=None, extra=lambda index: {}):
+    catalogs = {}
+    for index in range(count):
+        save(folder / f"images/{index}.png", noise(index))
+        record = {"_index": index, "cam/image_array": f"{index}.png", "user/angle": index / 10, "user/throttle": 0.5}
+        line = json.dumps(record | {"user/mode": "user"} | extra(index))
+        catalogs.setdefault(f"catalog_{index // per_catalog}.catalog", []).append(line)
+    for name, lines in catalogs.items():
+        (folder / name).write_text("\n".join(lines) + "\n")
+    types = INPUTS | (inputs or {})
+    last = {"paths": list(catalogs), "current_index": count, "deleted_indexes": list(deleted)}
+    (folder / "manifest.json").write_text("\n".join(map(json.dumps, [list(types), list(types.values()), {}, {}, last])))
+
+
+def refused(source, out, message, **options):
+    with pytest.raises(LatentpilotError, match=message):
+        import_frames(source, out, **options)
+    assert not out.exists()
+
+
+def test_images_keep_their_pixels_in_natural_order_with_folders_as_episodes(source, out):
+    names = ["lap2/1.png", "lap2/2.PNG", "lap2/10.bmp", "lap10/0.5.png", "lap10/1.5.tif"]
+    expected = [save(source / name, noise(seed)) for seed, name in enumerate(names)]
+    for hidden in ("lap2/._1.png", ".thumbnails/1.png", "__MACOSX/1.png"):
+        save(source / hidden, noise(9))
+    (source / "notes.txt").write_text("sunny")
+    result = import_frames(source, out)
+    assert (result.dataset, result.frames, result.episodes, result.skipped, result.interrupted) == (out, 5, 2, 0, False)
+    assert_array_equal(frames(out, "image"), expected)
+    assert Dataset(out).episode.tolist() == [0, 0, 0, 1, 1]
+
+
+@pytest.mark.filterwarnings("error")
+def test_grey_alpha_palette_and_rotated_images_become_upright_rgb(source, out):
+    grey = save(source / "0.png", noise(0, (12, 16)))
+    alpha = save(source / "1.png", noise(1, (12, 16, 4)))
+    palette = Image.fromarray(noise(2)).quantize(8)
+    palette.save(source / "2.png", transparency=bytes([0, 128]))
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    sideways = save(source / "3.png", noise(3, (16, 12, 3)), exif=exif)
+    import_frames(source, out)
+    expected = [np.dstack([grey] * 3), alpha[..., :3], np.array(palette.convert("RGB")), np.rot90(sideways, -1)]
+    assert_array_equal(frames(out), expected)
+
+
+@pytest.mark.parametrize(("dtype", "ending"), [("u1", "png"), ("u2", "png"), (">u2", "tif"), ("f4", "tif")])
+def test_one_channel_keeps_its_precision(source, out, dtype, ending):
+    frame = save(source / f"0.depth.{ending}", noise(0, (12, 16), "u2").astype(dtype))
+    import_frames(source, out)
+    assert_array_equal(frames(out, "image"), frame[None, ..., None])
+    assert frames(out).dtype.name == frame.dtype.name
+
+
+def test_colour_beside_depth_is_two_cameras(source, out):
+    colour = [save(source / f"f{index}.color.png", noise(index)) for index in range(4)]
+    depth = [save(source / f"f{index}.depth.png", noise(index, (24, 32), "u2")) for index in range(3)]
+    (source / "f0.pose.txt").write_text("0 0 0")
+    assert import_frames(source, out).skipped_files == ("f3.color.png",)
+    assert_array_equal(frames(out, "color"), colour[:3])
+    assert_array_equal(frames(out, "depth")[..., 0], depth)
+    import_frames(source, out, size=(8, 10), force=True)
+    assert frames(out, "depth").shape == (3, 8, 10, 1)
+    assert np.isin(frames(out, "depth"), depth).all()
+
+
+def test_mixed_sizes_name_the_odd_file_and_the_option_that_works(source, out):
+    for index in range(4):
+        save(source / f"{index}.png", noise(index, (12, 16, 3) if index < 2 else (20, 20, 3)))
+    refused(source, out, r"2\.png is 20x20.*--size HxW")
+    import_frames(source, out, size=(12, 16))
+    assert frames(out).shape == (4, 12, 16, 3)
+    save(source / "4.png", noise(0, (12, 16), "u2"))
+    refused(source, out.with_name("other"), r"4\.png is 12x16 depth.*separately", size=(12, 16))
+
+
+def test_damaged_images_are_skipped_and_named(source, out):
+    for index in range(4):
+        save(source / f"{index}.jpg", noise(index))
+    (source / "0.jpg").write_bytes(b"")
+    (source / "2.jpg").write_bytes((source / "2.jpg").read_bytes()[:-60])
+    result = import_frames(source, out)
+    assert (result.frames, result.episodes, result.skipped, result.skipped_files) == (2, 1, 2, ("0.jpg", "2.jpg"))
+
+
+def test_every_counts_within_each_episode(source, out):
+    for index in range(8):
+        save(source / f"{index // 4}/{index}.png", noise(index))
+    import_frames(source, out, every=3)
+    assert_array_equal(frames(out), [noise(index) for index in (0, 3, 4, 7)])
+
+
+def test_unusable_sources_and_options_leave_no_output(source, out):
+    refused(source / "nowhere", out, "does not exist")
+    refused(source, out, "is empty")
+    (source / "notes.txt").write_text("sunny")
+    refused(source, out, "no known format")
+    refused(source / "notes.txt", out, "no known format")
+    (source / "0.png").touch()
+    refused(source, out, r"none of its frames can be read, starting with 0\.png")
+    refused(source, out, "--every", every=0)
+    refused(source, out, "--size", size=(0, 4))
+
+
+def test_an_existing_dataset_needs_force_and_survives_a_failed_import(source, out):
+    frame = save(source / "0.png", noise(0))
+    import_frames(source, out)
+    with pytest.raises(LatentpilotError, match="--force"):
+        import_frames(source, out)
+    save(source / "1.png", noise(1, (20, 20, 3)))
+    with pytest.raises(LatentpilotError, match="--size"):
+        import_frames(source, out, force=True)
+    assert_array_equal(frames(out), [frame])
+    assert sorted(out.parent.iterdir()) == [out, source]
+
+
+def test_ctrl_c_keeps_the_frames_so_far(source, out, monkeypatch):
+    make_tub(source, 30)
+    add = DatasetWriter.add
+
+    def add_then_interrupt(writer, *row):
+        add(writer, *row)
+        if writer.frames == 5:
+            signal.raise_signal(signal.SIGINT)
+
+    monkeypatch.setattr(DatasetWriter, "add", add_then_interrupt)
+    result = import_frames(source, out)
+    assert (result.interrupted, result.frames, len(Dataset(out))) == (True, 5, 5)
+
+
+def test_tub_follows_its_manifest(source, out):
+    make_tub(source, 12, deleted=[0, 3, 4], per_catalog=1, extra=lambda index: {"_session_id": f"s{index // 9}"})
+    result = import_frames(source, out)
+    kept = [1, 2, 5, 6, 7, 8, 9, 10, 11]
+    dataset = Dataset(out)
+    assert (result.skipped, dataset.columns) == (0, ["action"])
+    assert_array_equal(frames(out, "image"), [noise(index) for index in kept])
+    assert_array_equal(dataset.column("action"), [(index / 10, 0.5) for index in kept])
+    assert dataset.episode.tolist() == [0, 0, 1, 1, 1, 1, 2, 2, 2]
+
+
+def test_tub_sensors_are_kept_and_unknown_values_are_nan(source, out):
+    records = [
+        {"imu/x": 1.5, "lidar": [1, 2], "tags": ["left"]},
+        {"imu/x": float("nan"), "lidar": [3], "user/angle": None},
+        {"lidar": [4, 5]},
+    ]
+    make_tub(source, 3, inputs={"imu/x": "double", "lidar": "list", "tags": "list"}, extra=records.__getitem__)
+    import_frames(source, out)
+    dataset = Dataset(out)
+    assert sorted(dataset.columns) == ["action", "sensors/imu/x", "sensors/lidar"]
+    assert_array_equal(dataset.column("sensors/imu/x"), [1.5, np.nan, np.nan])
+    assert_array_equal(dataset.column("sensors/lidar"), [[1, 2], [np.nan, np.nan], [4, 5]])
+    assert_array_equal(dataset.column("action")[1], [np.nan, 0.5])
+
+
+def test_tub_after_a_power_cut(source, out):
+    make_tub(source, 5)
+    (source / "images/3.png").write_bytes(b"")
+    catalog = source / "catalog_0.catalog"
+    catalog.write_bytes(catalog.read_bytes()[:-20])
+    result = import_frames(source, out)
+    assert (result.frames, result.skipped_files) == (3, ("images/3.png", "catalog_0.catalog line 5"))
+
+
+def test_records_lost_with_an_emptied_catalog_are_reported(source, out, capsys):
+    make_tub(source, 6, per_catalog=2)
+    (source / "catalog_1.catalog").write_bytes(b"")
+    assert import_frames(source, out).episodes == 2
+    assert "lack 2 of the records" in capsys.readouterr().err
+
+
+def test_tub_saved_on_windows(source, out):
+    make_tub(source, 3)
+    for path in (source / "manifest.json", source / "catalog_0.catalog"):
+        path.write_text(path.read_text() + "\n\n", encoding="utf-8-sig", newline="\r\n")
+    result = import_frames(source, out)
+    assert (result.frames, result.skipped) == (3, 0)
+
+
+def test_each_tub_in_a_folder_is_an_episode(source, out):
+    make_tub(source / "tub_10", 1)
+    make_tub(source / "tub_9", 2)
+    import_frames(source, out)
+    assert Dataset(out).episode.tolist() == [0, 0, 1]
+
+
+def test_broken_tubs_are_refused(source, out):
+    save(source.parent / "private.png", noise(0))
+    make_tub(source, 2, extra=lambda index: {"cam/image_array": "../../private.png"})
+    refused(source, out, "outside the tub")
+    make_tub(source, 2, deleted=[0, 1])
+    refused(source, out, "deleted")
+    make_tub(source, 2, per_catalog=1)
+    (source / "catalog_1.catalog").unlink()
+    refused(source, out, r"catalog_1\.catalog is missing")
+    (source / "manifest.json").write_text("[]")
+    refused(source, out, r"manifest\.json is not the five lines")
+
+
+@pytest.mark.parametrize("kind", ["zip", "tar", "gztar", "xztar"])
+def test_archives_are_read_and_cleaned_up(source, out, tmp_path, monkeypatch, kind):
+    make_tub(source / "tub", 3)
+    packed = Path(shutil.make_archive(str(tmp_path / "packed"), kind, source))
+    monkeypatch.setattr(tempfile, "tempdir", str(source))
+    import_frames(packed, out)
+    assert_array_equal(frames(out), [noise(index) for index in range(3)])
+    packed.write_bytes(packed.read_bytes()[: packed.stat().st_size // 3])
+    refused(packed, tmp_path / "other", "cannot be unpacked")
+    assert list(source.iterdir()) == [source / "tub"]
+
+
+@pytest.mark.parametrize("name", ["../escaped.png", "..\\escaped.png", "{source}/escaped.png"])
+def test_an_archive_cannot_write_outside_its_folder(source, out, tmp_path, monkeypatch, name):
+    monkeypatch.setattr(tempfile, "tempdir", str(source))
+    with zipfile.ZipFile(tmp_path / "packed.zip", "w") as packed:
+        packed.writestr(name.format(source=source), b"x")
+    refused(tmp_path / "packed.zip", out, "outside the archive")
+    assert not any(source.iterdir())
+
+
+def test_links_in_a_tar_are_not_followed(source, out):
+    save(source / "0.png", noise(0))
+    (source / "1.png").symlink_to(source / "0.png")
+    packed = shutil.make_archive(str(source), "tar", source)
+    assert import_frames(packed, out).skipped_files == ("1.png",)
+
+
+def test_expansion_is_limited(source, out, monkeypatch):
+    monkeypatch.setattr(archive, "ALWAYS_ALLOWED_BYTES", 1000)
+    with zipfile.ZipFile(source / "packed.zip", "w", zipfile.ZIP_DEFLATED) as packed:
+        packed.writestr("0.bmp", bytes(1 << 20))
+    refused(source / "packed.zip", out, "unpacks to more than")
+
+
+def test_torch_is_not_imported():
+    code = "import sys; from latentpilot.data import import_frames; sys.exit('torch' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.skipif(not REAL_TUB.exists(), reason="set LATENTPILOT_DATA to the folder that holds donkey-tub.tar.gz")
+def test_real_tub(out):
+    result = import_frames(REAL_TUB, out)
+    assert (result.frames, result.episodes, result.skipped) == (1000, 1, 0)
+    with tarfile.open(REAL_TUB) as packed:
+        last = packed.extractfile("tub/images/999_cam_image_array_.jpg")
+        assert last is not None
+        assert_array_equal(Dataset(out).frames([999])[0], np.array(Image.open(last)))
+    assert Dataset(out).column("action")[999].tolist() == [0.4978868879799249, 0.7063577006975966]
