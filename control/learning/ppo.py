@@ -30,7 +30,7 @@ class FastPPO(StandIn[PpoLearner], PPO):
 
     def __init__(self, policy: str | type[ActorCriticPolicy], env: GymEnv | str, *args: Any, **kwargs: Any) -> None:
         self._check_observations(env)
-        PPO.__init__(self, policy, env, *args, **kwargs)
+        super().__init__(policy, env, *args, **kwargs)
 
     def end_episodes(self) -> None:
         """Give up the episodes in progress, so that the envs can be lent out. The next `learn` resets them."""
@@ -134,10 +134,10 @@ class FastPPO(StandIn[PpoLearner], PPO):
         return PpoLearner(self)
 
     def _setup_model(self) -> None:
-        self._check_settings()
+        self._check_settings(ActorCriticPolicy)
         if self.rollout_buffer_class not in (None, RolloutBuffer):
             raise self._refusal(f"rollout_buffer_class={self.rollout_buffer_class}")
-        PPO._setup_model(self)
+        super()._setup_model()
 
     def _maybe_recommend_cpu(self, mlp_class_name: str = "ActorCriticPolicy") -> None:
         """SB3's warning against a GPU is about the cost of launching kernels, which CUDA graphs remove."""

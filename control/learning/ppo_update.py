@@ -9,10 +9,10 @@ from stable_baselines3 import PPO
 from stable_baselines3.common.buffers import RolloutBuffer
 from torch import Tensor
 
+from ...ae.graph import Graphed
 from .adam import FlatAdam
 from .distributions import distribution_for
 from .flat import FlatParameters
-from .graph import Graphed
 from .mlp import Mlp, parameter_groups, stages
 
 # What `PpoLearner.measure` returns, under SB3's log names.
@@ -46,7 +46,7 @@ class PpoLearner:
 
         self._measure = Graphed(self._gradients, device)
         self.step = Graphed(self._step, device)
-        self._explore = Graphed(lambda: self._distribution.sample(self._actor.forward(self._seen)[0]), device)
+        self._explore = Graphed(self._sample, device)
 
     def explore(self, observations: NDArray[Any]) -> NDArray[Any]:
         """Sample actions (n_envs, action_dim)."""
@@ -71,6 +71,11 @@ class PpoLearner:
         self._picked[:rows] = indices
         return self._measure(rows, normalise and rows > 1, clip_values).clone()
 
+    @torch.inference_mode()
+    def _sample(self) -> Tensor:
+        return self._distribution.sample(self._actor.forward(self._seen)[0])
+
+    @torch.inference_mode()
     def _gradients(self, rows: int, normalise: bool, clip_values: bool) -> Tensor:
         picked = self._picked[:rows]
         observations, actions, scalars = (table.index_select(0, picked) for table in self._rollout)
@@ -107,6 +112,7 @@ class PpoLearner:
         by_row = divergence, policy_loss, value_loss, entropy.neg().expand(rows, 1), (bounded != ratio).float()
         return torch.stack(by_row).sum((1, 2)).mul_(share)
 
+    @torch.inference_mode()
     def _step(self) -> None:
         grads = self._weights.grads
         norm = torch.dot(grads, grads).sqrt_().add_(self._one, alpha=1e-6)

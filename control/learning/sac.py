@@ -59,7 +59,7 @@ class FastSAC(StandIn[SacLearner], SAC):
         self._overlap: Overlap | None = None
         self._steps_ahead = 0
         self._check_observations(env)
-        SAC.__init__(self, policy, env, *args, **kwargs)
+        super().__init__(policy, env, *args, **kwargs)
 
     def end_episodes(self) -> None:
         """Truncate the episodes in progress, so that the envs can be lent out. The next `learn` resets them."""
@@ -125,7 +125,7 @@ class FastSAC(StandIn[SacLearner], SAC):
         return SacLearner(self, self._replay)
 
     def _setup_model(self) -> None:
-        self._check_settings()
+        self._check_settings(SACPolicy, _layer_norm_policy())
         if self.layer_norm:
             self.policy_class = _layer_norm_policy()
         # A stock zip names SB3's own buffers, which ours replaces.
@@ -143,7 +143,7 @@ class FastSAC(StandIn[SacLearner], SAC):
             n_steps=self.n_steps,
             gamma=self.gamma,
         )
-        SAC._setup_model(self)
+        super()._setup_model()
 
     def _setup_learn(
         self, total_timesteps: int, callback: Any = None, reset_num_timesteps: bool = True, *args: Any, **kwargs: Any

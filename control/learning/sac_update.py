@@ -9,10 +9,10 @@ from stable_baselines3 import SAC
 from stable_baselines3.sac.policies import LOG_STD_MAX, LOG_STD_MIN
 from torch import Tensor
 
+from ...ae.graph import Graphed
 from .adam import FlatAdam
 from .distributions import LOG_ROOT_TWO_PI
 from .flat import FlatParameters
-from .graph import Graphed
 from .mlp import Mlp, parameter_groups, stages
 from .replay import Replay
 
@@ -49,9 +49,10 @@ class SacLearner:
 
         self._totals = torch.zeros(3 if self._alpha_adam is None else 4, device=model.device)
         self._seen = torch.zeros(model.n_envs, model.actor.features_dim, device=model.device)
+        # A Python number as an operand is wrapped in a new tensor on every call, which triples a small op's time.
         self._one = torch.ones((), device=model.device)
         self.update = Graphed(self._update, model.device)
-        self._explore = Graphed(lambda: self._policy(self._seen)[0], model.device)
+        self._explore = Graphed(self._sample, model.device)
 
     def explore(self, observations: NDArray[Any]) -> NDArray[np.float32]:
         """Sample actions (n_envs, action_dim) in -1..1."""
@@ -66,13 +67,20 @@ class SacLearner:
         return {name: total / updates for name, total in zip(names, totals, strict=False)}
 
     def _policy(self, observations: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+        """Sample actions, tanh(mean + offset) with offset = std * noise, and return what their gradient needs."""
         mean, raw_log_std = self._actor.forward(observations)[0].chunk(2, 1)
         log_std = raw_log_std.clamp(LOG_STD_MIN, LOG_STD_MAX)
         noise = torch.randn_like(log_std)
         offset = log_std.exp().mul_(noise)
         return (mean + offset).tanh_(), noise, offset, log_std, raw_log_std
 
+    @torch.inference_mode()
+    def _sample(self) -> Tensor:
+        return self._policy(self._seen)[0]
+
+    @torch.inference_mode()
     def _update(self, rows: int, tau: float, target_entropy: float, reward_scale: float) -> None:
+        # One pass of the actor serves the first observations and the last. A sample's entropy is -log(density).
         both, taken, returns, discounts = self._replay.draw(rows)
         actions, noise, offset, log_std, raw_log_std = self._policy(both)
         slope = torch.addcmul(self._one, actions, actions, value=-1)

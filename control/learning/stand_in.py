@@ -73,8 +73,11 @@ class StandIn(BaseAlgorithm, Generic[Learner]):
         if space is not None and not (isinstance(space, spaces.Box) and len(space.shape) == 1):
             raise self._refusal(f"observations other than one flat Box, such as {space}")
 
-    def _check_settings(self) -> None:
+    def _check_settings(self, *policies: type) -> None:
         self._check_observations(self)
+        # By name, because a class that was pickled by value comes back as another object.
+        if self.policy_class.__name__ not in [policy.__name__ for policy in policies]:
+            raise self._refusal(f'policies other than "MlpPolicy", such as {self.policy_class.__name__}')
         options = self.policy_kwargs
         if self.use_sde:
             raise self._refusal("gSDE (use_sde=True)")

@@ -9,7 +9,6 @@ from stable_baselines3 import PPO, SAC
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.vec_env import DummyVecEnv
 
-from latentpilot.control.learning import graph
 from latentpilot.control.learning.ppo import FastPPO
 from latentpilot.control.learning.sac import FastSAC
 
@@ -61,7 +60,7 @@ def test_sac_graph_equals_eager_calls(layer_norm, monkeypatch):
         return make(FastSAC, layer_norm=layer_norm, learning_rate=lambda left: 3e-3 * left).learn(800)
 
     graphed = learn()
-    monkeypatch.setattr(graph, "_EAGER_CALLS", float("inf"))
+    monkeypatch.setattr("latentpilot.ae.graph._EAGER_CALLS", float("inf"))
     eager = learn()
     assert graphed._learner.update._graphs and not eager._learner.update._graphs
     torch.testing.assert_close(graphed.policy.state_dict(), eager.policy.state_dict(), rtol=0, atol=0)

@@ -211,6 +211,7 @@ def test_the_zip_works_in_stock_sb3_without_latentpilot(tmp_path):
     ("settings", "named"),
     [
         ({"use_sde": True}, "gSDE"),
+        ({"policy": "CnnPolicy"}, "CnnPolicy"),
         ({"policy_kwargs": {"activation_fn": nn.ELU}}, "ELU"),
         ({"policy_kwargs": {"optimizer_class": torch.optim.SGD}}, "Adam"),
         ({"policy_kwargs": {"optimizer_kwargs": {"amsgrad": True}}}, "amsgrad"),
