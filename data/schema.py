@@ -22,6 +22,12 @@ class Sensor(Record, frozen=True):
     size: Natural
     first_class: int | None = None
 
+    @property
+    def space(self) -> spaces.Space[Any]:
+        if self.first_class is None:
+            return spaces.Box(-np.inf, np.inf, (self.size,))
+        return spaces.Discrete(self.size, start=self.first_class)
+
 
 class Schema(Record, frozen=True):
     """What the agent observes. If `rendered`, that is the env's rendered frame and nothing else."""

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from numpy.typing import ArrayLike, NDArray
 
 from .envs.recipe import Recipe
+from .errors import LatentpilotError
 from .files import PathLike, commit, temporary_name
 from .shard import HEADER, ShardHeader, deflate
 from .spec import FrameSpec
@@ -36,6 +37,7 @@ class DatasetWriter:
         self._recording = f"{datetime.now(UTC):%Y%m%dT%H%M%S%f}-{secrets.token_hex(3)}"
         self._shards = 0
         self._lengths: dict[int, int] = {}
+        self._shapes: dict[str, tuple[int, ...]] = {}
         self._shard: _OpenShard | None = None
 
     @property
@@ -49,6 +51,11 @@ class DatasetWriter:
         What a row lacks is stored as NaN.
         """
         checked = {key: spec.channels_last(frames[key][None])[0] for key, spec in self._cameras.items()}
+        for name, value in values.items():
+            if (shape := np.shape(value)) != self._shapes.setdefault(name, shape):
+                raise LatentpilotError(
+                    f'"{name}" changed its shape from {self._shapes[name]} to {shape} between frames.'
+                )
         if self._shard is None:
             self.folder.mkdir(parents=True, exist_ok=True)
             self._shard = _OpenShard(self.folder / f"shard-{self._recording}-{self._shards:05}.h5", self._cameras)

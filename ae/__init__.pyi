@@ -1,0 +1,5 @@
+from .encoder import Encoder as Encoder
+from .settings import AeSettings as AeSettings
+from .store import load_encoder as load_encoder
+from .store import load_encoders as load_encoders
+from .train import train_encoder as train_encoder

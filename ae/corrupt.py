@@ -1,0 +1,116 @@
+"""Corruptions for denoising. Each takes a whole batch (n, C, h, w) in 0..1, and treats every image differently."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..data.spec import Kind
+
+_KERNEL = 5
+
+
+def _uniform(images: Tensor, low: float, high: float, channels: int = 1) -> Tensor:
+    return images.new_empty(len(images), channels, 1, 1).uniform_(low, high)
+
+
+def _axes(images: Tensor, height: int, width: int) -> tuple[Tensor, Tensor]:
+    """Coordinates from -1 to 1, shaped to broadcast over an image."""
+    y, x = (torch.linspace(-1, 1, side, device=images.device) for side in (height, width))
+    return y[:, None], x
+
+
+def _ramp(images: Tensor) -> Tensor:
+    """The signed distance from a random line."""
+    y, x = _axes(images, *images.shape[2:])
+    angle = _uniform(images, 0, 2 * math.pi)
+    return x * angle.cos() + (y * angle.sin() + _uniform(images, -0.7, 0.7))
+
+
+def _smear(images: Tensor, along: Tensor, across: Tensor) -> Tensor:
+    """Convolve with a Gaussian of these two widths in pixels, turned by a random angle."""
+    count, channels, height, width = images.shape
+    y, x = (axis * (_KERNEL // 2) for axis in _axes(images, _KERNEL, _KERNEL))
+    angle = _uniform(images, 0, math.pi)
+    u, v = x * angle.cos() + y * angle.sin(), y * angle.cos() - x * angle.sin()
+    kernels = torch.exp(-0.5 * ((u / along) ** 2 + (v / across) ** 2))
+    kernels = (kernels / kernels.sum((2, 3), keepdim=True)).expand(-1, channels, -1, -1)
+    padded = F.pad(images, [_KERNEL // 2] * 4, mode="replicate").flatten(0, 1)[None]
+    blurred = F.conv2d(padded, kernels.reshape(-1, 1, _KERNEL, _KERNEL), groups=count * channels)
+    return blurred.reshape(count, channels, height, width)
+
+
+def noise(images: Tensor) -> Tensor:
+    return torch.addcmul(images, torch.rand_like(images) - 0.5, _uniform(images, 0, 0.2))
+
+
+def blur(images: Tensor) -> Tensor:
+    width = _uniform(images, 0.4, 1.1)
+    return _smear(images, width, width)
+
+
+def motion_blur(images: Tensor) -> Tensor:
+    return _smear(images, _uniform(images, 0.8, 2.5), _uniform(images, 0.3, 0.4))
+
+
+def shadow(images: Tensor) -> Tensor:
+    sharpness = _uniform(images, 0, 3).exp()
+    return images * (1 - _uniform(images, 0.1, 0.6) * torch.sigmoid(_ramp(images) * sharpness))
+
+
+def brightness(images: Tensor) -> Tensor:
+    offset = _uniform(images, -0.15, 0.15) + _uniform(images, 0, 0.15) * _ramp(images)
+    return torch.addcmul(offset, images - 0.5, _uniform(images, 0.7, 1.3)).add_(0.5)
+
+
+def colour(images: Tensor) -> Tensor:
+    faded = torch.lerp(images.mean(1, keepdim=True), images, _uniform(images, 0.7, 1.3))
+    return faded * _uniform(images, 0.85, 1.15, images.shape[1])
+
+
+def cut_out(images: Tensor) -> Tensor:
+    inside = [
+        (axis - _uniform(images, -1, 1)).abs() < _uniform(images, 0.08, 0.25)
+        for axis in _axes(images, *images.shape[2:])
+    ]
+    return torch.lerp(images, _uniform(images, 0, 1), (inside[0] & inside[1]).float())
+
+
+# Each corruption, the share of a batch that gets it, and whether it is a change of light.
+CORRUPTIONS: Sequence[tuple[Callable[[Tensor], Tensor], float, bool]] = (
+    (shadow, 0.3, True),
+    (brightness, 0.4, True),
+    (colour, 0.2, True),
+    (blur, 0.1, False),
+    (motion_blur, 0.1, False),
+    (noise, 0.2, False),
+    (cut_out, 0.1, False),
+)
+
+
+class Corrupt(nn.Module):
+    """Gives each corruption to its own random part of a batch. Changes of light touch only colour channels."""
+
+    lit: Tensor
+
+    def __init__(self, kinds: Sequence[Kind], strength: float) -> None:
+        super().__init__()
+        self._strength = strength
+        self._all_lit = all(kind == "colour" for kind in kinds)
+        self.register_buffer("lit", torch.tensor([kind == "colour" for kind in kinds]).view(-1, 1, 1))
+
+    def forward(self, clean: Tensor) -> Tensor:
+        images = clean.clone()
+        orders = torch.rand(len(CORRUPTIONS), len(images), device=images.device).argsort()
+        for (corruption, share, is_light), order in zip(CORRUPTIONS, orders, strict=True):
+            # Fixed counts, so that no shape depends on the draw and a CUDA graph can hold the step.
+            chosen = order[: math.ceil(share * self._strength * len(images))]
+            if len(chosen):
+                part = images.index_select(0, chosen)
+                changed = corruption(part)
+                if is_light and not self._all_lit:
+                    changed = torch.where(self.lit, changed, part)
+                images.index_copy_(0, chosen, changed)
+        return images.clamp_(0, 1)

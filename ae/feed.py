@@ -1,0 +1,60 @@
+"""Batches of prepared frames from a dataset of any size, and the frames that are held out of them."""
+
+import math
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ..data.dataset import Dataset
+from .prepare import Prepare, as_tensor
+
+Indices = NDArray[np.int64]
+_READ_BYTES = 16 << 20
+
+
+def hold_out(episode: Indices, share: float, rng: np.random.Generator) -> tuple[Indices, Indices]:
+    """Split frames into training and validation. Neighbouring frames are near copies, so they stay together.
+
+    Whole episodes are held out if some are short enough, and otherwise the last frames as one block.
+    """
+    wanted = min(max(1, math.ceil(share * len(episode))), len(episode) - 1)
+    lengths = np.bincount(episode)
+    order = rng.permutation(np.flatnonzero(lengths <= min(2 * wanted, len(episode) // 2)))
+    enough = np.flatnonzero(np.cumsum(lengths[order]) >= wanted)
+    held = np.isin(episode, order[: enough[0] + 1]) if len(enough) else np.arange(len(episode)) >= len(episode) - wanted
+    return np.flatnonzero(~held), np.flatnonzero(held)
+
+
+class Feed:
+    """Reads frames when they are first asked for, and keeps as many as fit, shrunk, on the training device."""
+
+    def __init__(self, dataset: Dataset, key: str, prepare: Prepare, cache_bytes: int) -> None:
+        self._dataset, self._key, self._prepare = dataset, key, prepare
+        self._chunk = max(1, _READ_BYTES // dataset.frames([0], key).nbytes)
+        first = self._read(np.zeros(1, np.int64))
+        self._cache = first.new_empty(min(len(dataset), cache_bytes // first.nbytes), *first.shape[1:])
+        self._slot = np.full(len(dataset), -1)
+        self._used = 0
+
+    def _read(self, indices: Indices) -> Tensor:
+        chunks = np.split(indices, range(self._chunk, len(indices), self._chunk))
+        images = [self._prepare.shrink(as_tensor(self._dataset.frames(chunk, self._key))) for chunk in chunks]
+        return torch.cat(images).to(self._prepare.low.device)
+
+    def __getitem__(self, indices: Indices) -> Tensor:
+        """Images (n, C, h, w) in 0..1."""
+        new = np.unique(indices[self._slot[indices] < 0])[: len(self._cache) - self._used]
+        if len(new):
+            self._slot[new] = np.arange(self._used, self._used + len(new))
+            self._cache[self._used : self._used + len(new)] = self._read(new)
+            self._used += len(new)
+        slots = torch.from_numpy(self._slot[indices]).to(self._cache.device)
+        cached = self._slot[indices] >= 0
+        if cached.all():
+            return self._prepare.scale(self._cache.index_select(0, slots))
+        images = self._cache.new_empty(len(indices), *self._cache.shape[1:])
+        images[slots >= 0] = self._cache[slots[slots >= 0]]
+        images[slots < 0] = self._read(indices[~cached])
+        return self._prepare.scale(images)

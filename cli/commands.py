@@ -1,0 +1,281 @@
+"""The commands. Each parses its options, calls the library once, and prints."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from .. import control, data
+from . import options as o
+from .output import command, finish, minutes_left, reporting, scores
+
+app = typer.Typer(
+    help="Teach an agent to act from camera images: learn to see, then learn to act.",
+    epilog="Example: latentpilot run Pendulum-v1 --minutes 3",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+
+def _examples(*lines: str) -> str:
+    return "\n\n".join(["Examples:", *(f"latentpilot {line}" for line in lines)])
+
+
+def _evaluate_command(agent: Path, env: str, *more: object) -> str:
+    return command("evaluate", agent, *(["--env", env] if ":" in env else []), *more)
+
+
+@app.command(
+    epilog=_examples("run Pendulum-v1 --minutes 3", "run my_env.py:Arm --max-episode-steps 200 --out arm --minutes 10")
+)
+def run(
+    env: o.Env,
+    out: Annotated[Path | None, Option(metavar="DIR", help="Default: a new folder in runs/.")] = None,
+    minutes: o.Minutes = None,
+    steps: o.Steps = None,
+    dataset: Annotated[Path | None, Option(help="Use these frames instead of collecting.")] = None,
+    encoder: Annotated[Path | None, Option(help="Use this encoder instead of training one.")] = None,
+    frames: o.Frames = None,
+    algo: o.Algo = None,
+    episodes: Annotated[int | None, Option(min=1, help="Episodes in each evaluation. Default: up to 8.")] = None,
+    video: o.Video = None,
+    env_args: o.EnvArgs = None,
+    max_episode_steps: o.MaxEpisodeSteps = None,
+    workers: o.Workers = None,
+    latent_dim: o.LatentDim = None,
+    crop: o.Crop = None,
+    size: o.Size = None,
+    seed: o.Seed = 0,
+    device: o.Device = "auto",
+    config: o.Config = None,
+    sets: o.Sets = None,
+    force: o.Force = False,
+    as_json: o.Json = False,
+) -> None:
+    """Collect frames, train an encoder and an agent, and evaluate it. Five minutes unless told otherwise."""
+    with reporting(as_json):
+        settings = o.settings(
+            sets,
+            env_args=env_args,
+            max_episode_steps=max_episode_steps,
+            workers=workers,
+            frames=frames,
+            latent_dim=latent_dim,
+            crop=crop,
+            size=size,
+        )
+        result = control.run(
+            env,
+            out,
+            dataset=dataset,
+            encoder=encoder,
+            algo=algo,
+            steps=steps,
+            minutes=minutes_left(minutes),
+            episodes=episodes,
+            video=video,
+            seed=seed,
+            device=device,
+            force=force,
+            config=config,
+            settings=settings,
+        )
+    if result.agent:
+        lines = [f"Trained for {result.env_steps:,} env steps.", *scores(result)]
+        finish(result, as_json, lines, _evaluate_command(result.agent, env, "--episodes", 100, "--seed", 1000))
+    else:
+        given = ["--encoder", result.encoder] if result.encoder else ["--dataset", result.dataset or dataset]
+        finish(result, as_json, [], command("run", env, *given) if given[1] else None)
+
+
+@app.command(
+    epilog=_examples(
+        "collect CarRacing-v3 --out frames --frames 8000", "collect CarRacing-v3 --out frames --agent agent --append"
+    )
+)
+def collect(
+    env: o.Env,
+    out: Annotated[Path, Option(metavar="DATASET", help="The folder to record into.")],
+    frames: o.Frames = None,
+    agent: Annotated[Path | None, Option(help="Play this agent instead of exploring at random.")] = None,
+    append: Annotated[bool, Option("--append", help="Add to an existing dataset.")] = False,
+    env_args: o.EnvArgs = None,
+    max_episode_steps: o.MaxEpisodeSteps = None,
+    workers: o.Workers = None,
+    seed: o.Seed = 0,
+    device: o.Device = "cpu",
+    config: o.Config = None,
+    sets: o.Sets = None,
+    force: o.Force = False,
+    as_json: o.Json = False,
+) -> None:
+    """Record an env's frames into a dataset."""
+    with reporting(as_json):
+        settings = o.settings(sets, env_args=env_args, max_episode_steps=max_episode_steps, workers=workers)
+        result = control.collect(
+            env,
+            out,
+            frames=frames,
+            agent=agent,
+            append=append,
+            seed=seed,
+            device=device,
+            force=force,
+            config=config,
+            settings=settings,
+        )
+    lines = [f"Recorded {result.frames:,} frames in {result.episodes:,} episodes."]
+    finish(result, as_json, lines, _train_ae_command(result.dataset))
+
+
+def _train_ae_command(dataset: Path) -> str:
+    folder = dataset if dataset.name not in ("", "..") else dataset.resolve()
+    return command("train-ae", dataset, "--out", f"{folder}.safetensors")
+
+
+@app.command("import", epilog=_examples("import ~/mycar/data --out tub", "import photos --out frames --size 120x160"))
+def import_frames(
+    source: Annotated[Path, Argument(help="An image folder or a DonkeyCar tub, also in a zip or tar file.")],
+    out: Annotated[Path, Option(metavar="DATASET", help="The folder to write.")],
+    size: Annotated[str | None, Option(metavar="HxW", help="Resize every frame.")] = None,
+    every: Annotated[int, Option(min=1, metavar="N", help="Keep every Nth frame.")] = 1,
+    force: o.Force = False,
+    as_json: o.Json = False,
+) -> None:
+    """Turn recordings that you already have into a dataset."""
+    with reporting(as_json):
+        result = data.import_frames(source, out, size=o.parse_size(size), every=every, force=force)
+    lines = [f"Imported {result.frames:,} frames in {result.episodes:,} episodes."]
+    if result.skipped:
+        lines += [
+            f"Skipped {result.skipped:,} that could not be read:",
+            *(f"  {name}" for name in result.skipped_files[:20]),
+        ]
+    finish(result, as_json, lines, _train_ae_command(result.dataset))
+
+
+@app.command(
+    "train-ae",
+    epilog=_examples(
+        "train-ae frames --out encoder.safetensors", "train-ae tub --out tub.safetensors --crop 40,0,0,0 --minutes 0.5"
+    ),
+)
+def train_ae(
+    datasets: Annotated[list[Path], Argument(metavar="DATASET...", help="Datasets with the same cameras.")],
+    out: Annotated[Path, Option(metavar="ENCODER", help="The .safetensors file to write.")],
+    start: Annotated[Path | None, Option("--from", metavar="ENCODER", help="Fine-tune this encoder.")] = None,
+    minutes: o.Minutes = None,
+    steps: Annotated[int | None, Option(min=1, help="Budget in gradient steps.")] = None,
+    latent_dim: o.LatentDim = None,
+    key: o.Key = None,
+    crop: o.Crop = None,
+    size: o.Size = None,
+    seed: o.Seed = 0,
+    device: o.Device = "auto",
+    config: o.Config = None,
+    sets: o.Sets = None,
+    force: o.Force = False,
+    as_json: o.Json = False,
+) -> None:
+    """Train a denoising autoencoder on recorded frames. One minute unless told otherwise."""
+    with reporting(as_json):
+        settings = o.settings(sets, latent_dim=latent_dim, key=key, crop=crop, size=size)
+        result = control.train_ae(
+            datasets,
+            out,
+            start=start,
+            steps=steps,
+            minutes=minutes_left(minutes),
+            seed=seed,
+            device=device,
+            force=force,
+            config=config,
+            settings=settings,
+        )
+    lines = [f"Held-out PSNR {result.val_psnr:.2f} dB; the mean image gives {result.mean_image_psnr:.2f} dB."]
+    agent = result.encoder.with_name(f"{result.encoder.stem}-agent")
+    finish(
+        result, as_json, lines, command("train-agent", result.env or "ENV", "--encoder", result.encoder, "--out", agent)
+    )
+
+
+@app.command(
+    "train-agent",
+    epilog=_examples(
+        "train-agent CarRacing-v3 --encoder encoder.safetensors --out agent --minutes 15",
+        "train-agent CartPole-v1 --encoder pole.safetensors --out pole --algo ppo --set ppo.gamma=0.99",
+    ),
+)
+def train_agent(
+    env: o.Env,
+    encoder: Annotated[Path, Option(help="The frozen encoder.")],
+    out: Annotated[Path, Option(metavar="AGENT", help="The folder to write.")],
+    algo: o.Algo = None,
+    minutes: o.Minutes = None,
+    steps: o.Steps = None,
+    env_args: o.EnvArgs = None,
+    max_episode_steps: o.MaxEpisodeSteps = None,
+    workers: o.Workers = None,
+    seed: o.Seed = 0,
+    device: o.Device = "auto",
+    config: o.Config = None,
+    sets: o.Sets = None,
+    force: o.Force = False,
+    as_json: o.Json = False,
+) -> None:
+    """Train a small agent on an encoder's latents. Five minutes unless told otherwise."""
+    with reporting(as_json):
+        settings = o.settings(sets, env_args=env_args, max_episode_steps=max_episode_steps, workers=workers)
+        result = control.train_agent(
+            env,
+            encoder,
+            out,
+            algo=algo,
+            steps=steps,
+            minutes=minutes_left(minutes),
+            seed=seed,
+            device=device,
+            force=force,
+            config=config,
+            settings=settings,
+        )
+    best = "" if result.best_return is None else f" Its best evaluation gave {result.best_return:.1f}."
+    finish(
+        result, as_json, [f"Trained for {result.env_steps:,} env steps.{best}"], _evaluate_command(result.agent, env)
+    )
+
+
+@app.command(epilog=_examples("evaluate agent --episodes 100", "evaluate agent --env my_env.py:Arm --video arm.mp4"))
+def evaluate(
+    agent: Annotated[Path, Argument(metavar="AGENT", help="An agent's folder.")],
+    env: Annotated[str | None, Option(help="Play this env. Needed for one from your own file or module.")] = None,
+    episodes: Annotated[int, Option(min=1, help="Episode i is reset with seed SEED + i.")] = 20,
+    video: o.Video = None,
+    env_args: o.EnvArgs = None,
+    max_episode_steps: o.MaxEpisodeSteps = None,
+    workers: o.Workers = None,
+    seed: o.Seed = 0,
+    device: o.Device = "cpu",
+    config: o.Config = None,
+    sets: o.Sets = None,
+    force: o.Force = False,
+    as_json: o.Json = False,
+) -> None:
+    """Play fresh episodes with a trained agent and report its return."""
+    with reporting(as_json):
+        settings = o.settings(sets, env_args=env_args, max_episode_steps=max_episode_steps, workers=workers)
+        result = control.evaluate(
+            agent,
+            env=env,
+            episodes=episodes,
+            video=video,
+            seed=seed,
+            device=device,
+            force=force,
+            config=config,
+            settings=settings,
+        )
+    watch = _evaluate_command(agent, env or "", "--episodes", 1, "--video", "episode.mp4")
+    finish(result, as_json, scores(result), None if video else watch)

@@ -1,0 +1,111 @@
+"""Options that several commands share, and their parsing."""
+
+import re
+import tomllib
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from ..data.errors import LatentpilotError
+
+_ENV = "Env"
+_AE = "Encoder"
+_COMMON = "Common"
+
+Env = Annotated[str, Argument(metavar="ENV", help="A Gymnasium id, module:id, or file.py:Class.", show_default=False)]
+EnvArgs = Annotated[
+    list[str] | None,
+    Option("--env-arg", metavar="KEY=VALUE", help="An argument for the env; repeatable.", rich_help_panel=_ENV),
+]
+MaxEpisodeSteps = Annotated[int | None, Option(min=1, help="The env's time limit.", rich_help_panel=_ENV)]
+Workers = Annotated[int | None, Option(min=1, help="Env processes. Default: 4 to 8.", rich_help_panel=_ENV)]
+
+LatentDim = Annotated[int | None, Option(min=1, help="Numbers per frame. Default: 32.", rich_help_panel=_AE)]
+Key = Annotated[str | None, Option(help="Train for this camera only.", rich_help_panel=_AE)]
+Crop = Annotated[
+    str | None, Option(metavar="TOP,BOTTOM,LEFT,RIGHT", help="Pixels to remove from each edge.", rich_help_panel=_AE)
+]
+Size = Annotated[str | None, Option(metavar="HxW", help="Resize frames to this height and width.", rich_help_panel=_AE)]
+
+Frames = Annotated[int | None, Option(min=1, help="Frames to record. Default: 5000, or the preset's.")]
+Algo = Annotated[str | None, Option(help="sac or ppo. Default: sac for continuous actions, else ppo.")]
+Steps = Annotated[int | None, Option(min=1, help="Budget in the env's own steps.")]
+Minutes = Annotated[float | None, Option(help="Wall-clock budget for the whole command.")]
+Video = Annotated[Path | None, Option(metavar="FILE", help="Film the first evaluation episode, as .mp4.")]
+
+Seed = Annotated[int, Option(min=0, max=2**30, help="Seeds everything that is random.", rich_help_panel=_COMMON)]
+Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.", rich_help_panel=_COMMON)]
+Config = Annotated[Path | None, Option(metavar="FILE", help="A TOML file of settings.", rich_help_panel=_COMMON)]
+Sets = Annotated[
+    list[str] | None,
+    Option(
+        "--set", metavar="KEY=VALUE", help="Any setting, such as sac.gamma=0.99; repeatable.", rich_help_panel=_COMMON
+    ),
+]
+Force = Annotated[bool, Option("--force", help="Replace an earlier result.", rich_help_panel=_COMMON)]
+Json = Annotated[bool, Option("--json", help="Print one JSON object.", rich_help_panel=_COMMON)]
+
+_WORDS = {"true": True, "false": False, "none": None, "null": None}
+
+
+def _value(text: str) -> Any:
+    """A TOML value or a Python constant; anything else is text."""
+    if text.lower() in _WORDS:
+        return _WORDS[text.lower()]
+    for toml in (
+        text,
+        f"[{text[1:-1]}]" if text[:1] + text[-1:] == "()" else "",
+        re.sub(r"^(-?)\.(?=\d)", r"\g<1>0.", text),
+    ):
+        with suppress(tomllib.TOMLDecodeError):
+            value = tomllib.loads(f"value = {toml}")["value"]
+            return value if isinstance(value, str | int | float | list | dict) else text
+    return text
+
+
+def _pairs(option: str, pairs: list[str] | None, prefix: str = "") -> dict[str, Any]:
+    for pair in pairs or []:
+        if "=" not in pair:
+            raise LatentpilotError(f"{option} takes KEY=VALUE, not {pair!r}.")
+    return {prefix + key.strip(): _value(text.strip()) for key, text in (pair.split("=", 1) for pair in pairs or [])}
+
+
+def _numbers(option: str, text: str | None, form: str, separator: str) -> tuple[int, ...] | None:
+    if text is None:
+        return None
+    parts = [part.strip() for part in text.lower().split(separator)]
+    if len(parts) != len(form.split(separator)) or not all(part.isdecimal() for part in parts):
+        raise LatentpilotError(f"{option} takes whole numbers as {form}, not {text!r}.")
+    return tuple(map(int, parts))
+
+
+def parse_size(text: str | None) -> Any:
+    return _numbers("--size", text, "HxW", "x")
+
+
+def settings(
+    sets: list[str] | None,
+    *,
+    env_args: list[str] | None = None,
+    max_episode_steps: int | None = None,
+    workers: int | None = None,
+    frames: int | None = None,
+    latent_dim: int | None = None,
+    key: str | None = None,
+    crop: str | None = None,
+    size: str | None = None,
+) -> dict[str, Any]:
+    """The settings that a command's options stand for."""
+    named = {
+        "env.max_episode_steps": max_episode_steps,
+        "workers": workers,
+        "collect.frames": frames,
+        "ae.latent_dim": latent_dim,
+        "ae.key": key,
+        "ae.crop": _numbers("--crop", crop, "TOP,BOTTOM,LEFT,RIGHT", ","),
+        "ae.size": parse_size(size),
+    }
+    given = {name: value for name, value in named.items() if value is not None}
+    return _pairs("--set", sets) | _pairs("--env-arg", env_args, "env.args.") | given

@@ -1,0 +1,85 @@
+"""A trained agent: raw observations in, the env's own actions out."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..ae.device import torch_threads
+from ..ae.encoder import Encoder
+from ..data.envs.actions import ActionMap
+from ..data.envs.pool import EnvPool
+from ..data.envs.recipe import Recipe
+from ..data.errors import LatentpilotError
+from ..data.schema import Observation, Schema
+from ..data.stored import Count, Record
+from .policy import Policy
+from .policy_input import PolicyInput
+
+
+class Interface(Record, frozen=True):
+    """How an agent meets its env."""
+
+    recipe: Recipe
+    schema: Schema
+    actions: ActionMap
+    history: Count
+
+
+class Agent:
+    """Call `reset` at each episode's start, and `act` at every step of the plain env."""
+
+    def __init__(self, interface: Interface, encoders: Mapping[str, Encoder], policy: Policy) -> None:
+        self.interface, self.policy = interface, policy
+        self.policy_input = PolicyInput(interface.schema, encoders, interface.actions.space, interface.history)
+        self._pilot = Pilot(self)
+        self.reset()
+
+    def reset(self) -> None:
+        self._pilot.reset()
+        self._steps = 0
+
+    def act(self, observation: Any) -> Any:
+        """The env's action for its observation, or for its rendered frame if that is what the agent learned from."""
+        if self._steps % self.interface.recipe.repeat == 0:
+            self._choice = self._pilot.act(self.interface.schema.select(observation))
+        self._steps += 1
+        return self.interface.actions.to_env(self._choice)
+
+    def pilots(self, pool: EnvPool) -> list["Pilot"]:
+        """One pilot per worker. Refuses an env with other cameras, sensors or actions than this agent knows."""
+        ours, theirs, env = self.interface.schema, pool.schema, pool.recipe.id
+        if ours.cameras.keys() != theirs.cameras.keys() or ours.sensors != theirs.sensors:
+            expected, found = (", ".join([*schema.cameras, *schema.sensors]) for schema in (ours, theirs))
+            raise LatentpilotError(f"The agent observes {expected}, but {env} gives {found}, or other sizes of them.")
+        for key, encoder in self.policy_input.encoders.items():
+            encoder.check_camera(theirs.cameras[key], key, env)
+        if pool.actions != self.interface.actions:
+            raise LatentpilotError(
+                f"{env} takes other actions than {self.interface.recipe.id}, where the agent learned."
+            )
+        return [Pilot(self) for _ in range(len(pool))]
+
+
+class Pilot:
+    """An agent's memory of one episode. It makes one decision per call; the caller repeats and maps it."""
+
+    def __init__(self, agent: Agent) -> None:
+        self._input, self._policy = agent.policy_input, agent.policy
+        self._state = self._input.initial_state(1)
+        self._choice = np.zeros((1, agent.interface.actions.axes), np.float32)
+        self._fresh = np.ones(1, bool)
+
+    def reset(self) -> None:
+        self._fresh[0] = True
+
+    def act(self, observation: Observation) -> NDArray[Any]:
+        batch = {key: value[None] for key, value in observation.items()}
+        # One thread is fastest for one frame, and gives the same bits in every program.
+        with torch_threads(1):
+            inputs, self._state = self._input.advance(batch, self._choice, self._state, self._fresh)
+            self.inputs = inputs.cpu()
+            self._choice = self._policy(self.inputs).numpy()
+        self._fresh[0] = False
+        return self._choice[0]

@@ -1,0 +1,75 @@
+"""A worker pool as a Stable-Baselines3 VecEnv."""
+
+from typing import Any, NoReturn
+
+import numpy as np
+from gymnasium import spaces
+from numpy.typing import NDArray
+from stable_baselines3.common.vec_env import VecEnv
+from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices, VecEnvStepReturn
+
+from ..data.envs.player import Episode
+from ..data.envs.pool import EnvPool, env_seeds
+from ..data.envs.worker import Reply
+from ..data.schema import Observation
+
+
+class PoolVecEnv(VecEnv):
+    """Training episodes from a borrowed pool. It counts the env's own steps, and lists the finished episodes."""
+
+    def __init__(self, pool: EnvPool, seed: int) -> None:
+        self.pool = pool
+        self.env_steps = 0
+        self.episodes: list[tuple[int, Episode]] = []
+        self._seed, self._resets = seed, 0
+        parts: dict[str, spaces.Space[Any]] = {key: sensor.space for key, sensor in pool.schema.sensors.items()}
+        for key, spec in pool.schema.cameras.items():
+            parts[key] = spaces.Box(min(spec.low), max(spec.high), spec.shape, np.dtype(spec.dtype).type)
+        super().__init__(len(pool), spaces.Dict(parts), pool.actions.space)
+
+    def reset(self) -> Observation:
+        self._resets += 1
+        seeds = env_seeds(self._seed, "train", self._resets * self.num_envs)[-self.num_envs :]
+        for index, seed in enumerate(seeds):
+            self.pool.reset(index, seed, training=True)
+        return _stack([self.pool.receive(index) for index in range(self.num_envs)])
+
+    def step_async(self, actions: NDArray[Any]) -> None:
+        for index, action in enumerate(actions):
+            self.pool.step(index, action)
+
+    def step_wait(self) -> VecEnvStepReturn:
+        replies = [self.pool.receive(index) for index in range(self.num_envs)]
+        self.env_steps += sum(reply.outcome.steps for reply in replies)
+        infos: list[dict[str, Any]] = [{} for _ in replies]
+        for (_, outcome, last), info in zip(replies, infos, strict=True):
+            if outcome.episode and last:
+                self.episodes.append((self.env_steps, outcome.episode))
+                info["terminal_observation"] = {key: value.copy() for key, value in last.observation.items()}
+                info["TimeLimit.truncated"] = not outcome.terminated
+        rewards = np.array([reply.outcome.reward for reply in replies], np.float32)
+        return _stack(replies), rewards, np.array([bool(info) for info in infos]), infos
+
+    def close(self) -> None:
+        """The pool's owner closes it."""
+
+    def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
+        if attr_name != "render_mode":
+            self._unreachable(attr_name)
+        return [None for _ in self._get_indices(indices)]
+
+    def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
+        self._unreachable(attr_name)
+
+    def env_method(self, method_name: str, *args: Any, indices: VecEnvIndices = None, **kwargs: Any) -> list[Any]:
+        self._unreachable(method_name)
+
+    def env_is_wrapped(self, wrapper_class: type, indices: VecEnvIndices = None) -> list[bool]:
+        return [False for _ in self._get_indices(indices)]
+
+    def _unreachable(self, name: str) -> NoReturn:
+        raise AttributeError(f"A pool's envs give only frames, sensors and rewards, not {name}.")
+
+
+def _stack(replies: list[Reply]) -> Observation:
+    return {key: np.stack([reply.view.observation[key] for reply in replies]) for key in replies[0].view.observation}

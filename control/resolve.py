@@ -1,0 +1,91 @@
+"""Layers defaults, a preset, a stored recipe, a config file and options into one `Settings`."""
+
+import difflib
+import re
+import tomllib
+from collections.abc import Iterator, Mapping
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from ..data.envs.recipe import Recipe
+from ..data.errors import LatentpilotError
+from ..data.files import PathLike
+from .settings import Settings
+
+# Dotted names to values, such as {"sac.gamma": 0.99}. Nested tables work too.
+Overrides = Mapping[str, Any]
+
+
+def resolve(
+    env: str,
+    config: PathLike | None = None,
+    overrides: Overrides | None = None,
+    stored: Recipe | None = None,
+    **flags: Any,
+) -> Settings:
+    """Later layers win. `flags` are tables such as `ae={"steps": 100}`, in which None means "not given"."""
+    given = {section: {k: v for k, v in table.items() if v is not None} for section, table in flags.items()}
+    chosen = _merge(_read(Path(config)) if config else {}, _nest(overrides or {}), given, {"env": {"id": env}})
+    presets = _presets(env) if chosen.get("preset", True) else []
+    tree = _merge(*presets, {"env": msgspec.to_builtins(stored)} if stored else {}, chosen)
+    try:
+        return msgspec.convert(tree, Settings, strict=False)
+    except msgspec.ValidationError as error:
+        raise LatentpilotError(_explain(str(error))) from error
+
+
+def _presets(env: str) -> list[dict[str, Any]]:
+    tables = _read(Path(__file__).with_name("presets.toml"))
+    return [table for pattern, table in tables.items() if fnmatchcase(env, pattern)]
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(path.read_text("utf-8-sig"))
+    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
+        raise LatentpilotError(
+            f"{path} is not a UTF-8 TOML file: {error}. Write one setting a line, such as sac.gamma = 0.99"
+        ) from error
+
+
+def _nest(overrides: Overrides) -> dict[str, Any]:
+    trees = []
+    for name, value in overrides.items():
+        # An attribute's name has dots of its own.
+        for part in reversed(name.split(".", 2 if name.startswith("env.attributes.") else -1)):
+            value = {part: value}
+        trees.append(value)
+    return _merge(*trees)
+
+
+def _merge(*trees: Mapping[str, Any]) -> dict[str, Any]:
+    merged: dict[str, Any] = {}
+    for tree in trees:
+        for key, value in tree.items():
+            both = isinstance(value, Mapping) and isinstance(merged.get(key), Mapping)
+            merged[key] = _merge(merged[key], value) if both else value
+    return merged
+
+
+def setting_names(section: Any = Settings, prefix: str = "") -> Iterator[str]:
+    for field in msgspec.structs.fields(section):
+        if isinstance(field.type, type) and issubclass(field.type, msgspec.Struct):
+            yield from setting_names(field.type, f"{field.name}.")
+        else:
+            yield prefix + field.name
+
+
+def _explain(message: str) -> str:
+    problem, _, place = message.partition(" - at `$.")
+    place = place.rstrip("`")
+    unknown = re.search(r"unknown field `(.*)`", problem)
+    if not unknown:
+        return f"The setting {place} is not valid. {problem}."
+    name, names = f"{place}.{unknown[1]}".lstrip("."), list(setting_names())
+    close = [known for known in names if known.endswith(f".{unknown[1]}")] or difflib.get_close_matches(name, names)
+    return f"There is no setting {name}. " + (
+        f"Did you mean {' or '.join(close)}?" if close else "See docs/settings.md."
+    )

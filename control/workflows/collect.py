@@ -1,0 +1,41 @@
+"""`latentpilot collect`."""
+
+from ...data.budget import stop_gently
+from ...data.collect import Collected, record
+from ...data.dataset import Dataset
+from ...data.envs.pool import EnvPool
+from ...data.files import OutputFolder, PathLike
+from ...data.shard import DATASET_FILES
+from ..resolve import Overrides, resolve
+
+
+@stop_gently()
+def collect(
+    env: str,
+    out: PathLike,
+    *,
+    frames: int | None = None,
+    agent: PathLike | None = None,
+    append: bool = False,
+    seed: int = 0,
+    device: str = "cpu",
+    force: bool = False,
+    config: PathLike | None = None,
+    settings: Overrides | None = None,
+) -> Collected:
+    """Record frames from `env`, exploring at random or playing `agent`."""
+    stored, player = None, None
+    if not append:
+        OutputFolder(out, DATASET_FILES, force)
+    elif (earlier := Dataset(out).recipe) and earlier.id == env:
+        stored = earlier
+    if agent is not None:
+        # Random collection never pays for importing torch.
+        from ..agent_files import load_agent
+
+        player = load_agent(agent, device)
+        stored = player.interface.recipe
+    chosen = resolve(env, config, settings, stored, collect={"frames": frames})
+    with EnvPool(chosen.env, chosen.workers) as pool:
+        actors = player.pilots(pool) if player else None
+        return record(pool, out, chosen.collect.frames, actors=actors, seed=seed, append=append, force=force)

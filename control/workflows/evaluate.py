@@ -1,0 +1,88 @@
+"""`latentpilot evaluate`."""
+
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean, pstdev
+
+from ...data.budget import Budget, stop_gently, stop_requested
+from ...data.cores import default_workers
+from ...data.envs.make import names_code
+from ...data.envs.pool import EnvPool
+from ...data.errors import LatentpilotError
+from ...data.files import PathLike
+from ...data.progress import Progress
+from ..agent import Agent
+from ..agent_files import load_agent
+from ..blindness import ImageUse
+from ..play import play
+from ..resolve import Overrides, resolve
+from ..video import check_video, film
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """Episode i was reset with seed `seed + i`. The scores are None if it was stopped before one had ended."""
+
+    mean_return: float | None
+    std_return: float | None
+    returns: list[float]
+    lengths: list[int]
+    success_rate: float | None
+    uses_images: bool | None
+    video: Path | None
+    seconds: float
+    interrupted: bool
+
+
+@stop_gently()
+def evaluate(
+    agent: Agent | PathLike,
+    *,
+    env: str | None = None,
+    episodes: int = 20,
+    video: PathLike | None = None,
+    seed: int = 0,
+    device: str = "cpu",
+    force: bool = False,
+    config: PathLike | None = None,
+    settings: Overrides | None = None,
+) -> Evaluation:
+    """Play fresh episodes of the agent's env, or of `env`, with its own physics, reward and time limit."""
+    if episodes < 1:
+        raise LatentpilotError(f"Play one episode or more, not {episodes}.")
+    agent = agent if isinstance(agent, Agent) else load_agent(agent, device)
+    stored = agent.interface.recipe
+    if env is None and names_code(stored.id):
+        raise LatentpilotError(
+            f"This agent was trained in {stored.id!r}, which is code, and a file is never run unless you name it. "
+            "If you trust it, pass it with --env."
+        )
+    chosen = resolve(env or stored.id, config, {"preset": False, **(settings or {})}, stored)
+    if video is not None:
+        check_video(Path(video), force)
+    with EnvPool(chosen.env, min(episodes, chosen.workers or default_workers())) as pool:
+        return evaluate_on(pool, agent, episodes, seed, Budget(), video, force)
+
+
+def evaluate_on(
+    pool: EnvPool, agent: Agent, episodes: int, seed: int, budget: Budget, video: PathLike | None, force: bool
+) -> Evaluation:
+    """Evaluate in a borrowed pool."""
+    image_use, path = ImageUse(agent), None if video is None or budget.over() else Path(video)
+    with Progress("evaluate") as progress, ExitStack() as stack:
+        watchers = [image_use.watch, *([stack.enter_context(film(path, pool, agent, force))] if path else [])]
+        played = play(pool, agent, range(seed, seed + episodes), budget, progress, watchers)
+    returns = [episode.total_reward for episode in played]
+    successes = [episode.success for episode in played]
+    return Evaluation(
+        mean_return=fmean(returns) if played else None,
+        std_return=pstdev(returns) if played else None,
+        returns=returns,
+        lengths=[episode.length for episode in played],
+        success_rate=fmean(map(bool, successes)) if any(success is not None for success in successes) else None,
+        uses_images=image_use.uses_images() if played else None,
+        video=path,
+        seconds=budget.elapsed,
+        interrupted=stop_requested(),
+    )

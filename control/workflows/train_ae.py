@@ -1,0 +1,30 @@
+"""`latentpilot train-ae`."""
+
+from collections.abc import Sequence
+from os import PathLike as OsPathLike
+
+from ...ae.store import Encoders
+from ...ae.train import TrainedEncoder, train_encoder
+from ...data.dataset import Dataset
+from ...data.files import PathLike
+from ..resolve import Overrides, resolve
+
+
+def train_ae(
+    datasets: PathLike | Sequence[PathLike],
+    out: PathLike,
+    *,
+    start: Encoders | None = None,
+    steps: int | None = None,
+    minutes: float | None = None,
+    seed: int = 0,
+    device: str = "auto",
+    force: bool = False,
+    config: PathLike | None = None,
+    settings: Overrides | None = None,
+) -> TrainedEncoder:
+    """Train an encoder, with the preset of the env that the frames came from. `start` is one to fine-tune."""
+    dataset = Dataset(datasets) if isinstance(datasets, str | OsPathLike) else Dataset(*datasets)
+    env = dataset.recipe.id if dataset.recipe else ""
+    chosen = resolve(env, config, settings, ae={"steps": steps, "minutes": minutes})
+    return train_encoder(dataset, out, chosen.ae, start=start, seed=seed, device=device, force=force)
