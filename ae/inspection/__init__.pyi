@@ -1,0 +1,1 @@
+from .lighting import LIGHTS as LIGHTS
