@@ -8,6 +8,7 @@ from typer import Argument, Option
 
 from .. import control, data
 from . import options as o
+from .doctor import doctor
 from .output import command, finish, minutes_left, reporting, scores
 
 app = typer.Typer(
@@ -279,3 +280,6 @@ def evaluate(
         )
     watch = _evaluate_command(agent, env or "", "--episodes", 1, "--video", "episode.mp4")
     finish(result, as_json, scores(result), None if video else watch)
+
+
+app.command(epilog=_examples("doctor my_env.py:Arm", "doctor CarRacing-v3 --encoder encoder.safetensors"))(doctor)

@@ -70,6 +70,8 @@ class RunSettings(Record, frozen=True):
 class Settings(Record, frozen=True):
     env: Recipe
     preset: bool = True
+    # Whether collect, train-agent and run first try the env for fatal faults.
+    checks: bool = True
     workers: Count | None = None
     collect: CollectSettings = CollectSettings()
     ae: AeSettings = AeSettings()

@@ -3,6 +3,7 @@
 from ...data.budget import stop_gently
 from ...data.collect import Collected, record
 from ...data.dataset import Dataset
+from ...data.envs.checks import check_start
 from ...data.envs.pool import EnvPool
 from ...data.files import OutputFolder, PathLike
 from ...data.shard import DATASET_FILES
@@ -38,4 +39,6 @@ def collect(
     chosen = resolve(env, config, settings, stored, collect={"frames": frames})
     with EnvPool(chosen.env, chosen.workers) as pool:
         actors = player.pilots(pool) if player else None
+        if chosen.checks:
+            check_start(pool, seed)
         return record(pool, out, chosen.collect.frames, actors=actors, seed=seed, append=append, force=force)

@@ -15,6 +15,7 @@ from ...ae.train import train_encoder
 from ...data.budget import Budget, stop_gently, stop_requested
 from ...data.collect import record
 from ...data.dataset import Dataset
+from ...data.envs.checks import check_start
 from ...data.envs.pool import EnvPool
 from ...data.errors import LatentpilotError
 from ...data.files import OutputFolder, PathLike, check_file_free
@@ -88,13 +89,16 @@ def run(
     if encoder is None and frames is None:
         OutputFolder(folder / "dataset", DATASET_FILES, force)
     pick_device(device)
-    result = Run()
     with EnvPool(chosen.env, chosen.workers) as pool:
         choose_algorithm(chosen, pool.actions)
         if video is not None:
             check_video(Path(video), force)
         if encoder is None:
             check_file_free(folder / "encoder.safetensors", force)
+        if chosen.checks:
+            check_start(pool, seed)
+        result = Run(env_steps=pool.env_steps)
+        if encoder is None:
             result = _learn_to_see(pool, frames, folder, chosen, budget, seed, device, force)
             encoder = result.encoder
         if encoder is not None and not stop_requested():

@@ -1,7 +1,7 @@
 """`latentpilot train-agent`."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ...ae.device import pick_device, torch_threads
@@ -9,6 +9,7 @@ from ...ae.encoder import Encoder
 from ...ae.store import Encoders, encoders_for, load_encoders
 from ...data.budget import Budget, stop_gently, stop_requested
 from ...data.cores import keep_freed_memory, usable_cores
+from ...data.envs.checks import check_start
 from ...data.envs.pool import EnvPool
 from ...data.envs.recipe import Recipe
 from ...data.files import OutputFolder, PathLike
@@ -66,7 +67,12 @@ def train_agent(
     chosen = resolve(env, config, settings, recipe_behind(encoder, env), agent=flags)
     budget, output = agent_budget(chosen.agent), OutputFolder(out, AGENT_FILES, force)
     with EnvPool(chosen.env, chosen.workers) as pool:
-        return train_on(pool, encoder, output, chosen, budget, seed, device)[0]
+        if chosen.checks:
+            check_start(pool, seed)
+        checked = pool.env_steps
+        budget.steps = max(1, budget.steps - checked)
+        trained = train_on(pool, encoder, output, chosen, budget, seed, device)[0]
+    return replace(trained, env_steps=checked + trained.env_steps)
 
 
 def train_on(

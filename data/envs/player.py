@@ -14,6 +14,8 @@ from ..errors import LatentpilotError
 from ..schema import IMAGE, STATE, Observation, Schema, infer_schema, leaves
 from ..spec import infer_spec
 from .actions import ActionMap, map_actions
+from .declared import breaches
+from .faults import Fault, FaultError
 from .recipe import Recipe
 
 
@@ -98,7 +100,9 @@ class Player:
             total += reward
             self._return += reward
         if not math.isfinite(total):
-            raise LatentpilotError(f"{recipe.id} gave a reward of {total}. Nothing can be learned until it is finite.")
+            problem = f"{recipe.id} gave a reward of {total}."
+            fix = "Nothing can be learned until it is finite: look for a division by zero or a diverging simulation."
+            raise FaultError(Fault("reward", problem, fix, fatal=True))
         self._length += steps
         self._unrewarded = 0 if total > 0 else self._unrewarded + 1
         ended = terminated or truncated or (self.training and 0 < recipe.patience <= self._unrewarded)
@@ -113,6 +117,12 @@ class Player:
         if self._schema.rendered:
             return self._schema.select(self.env.render())
         return self._schema.select(self._drawing.finish(self._raw) if self._drawing else self._raw)
+
+    def breaches(self) -> list[Fault]:
+        """Where the observation is not what the env declares. A rendered frame is not declared at all."""
+        if self._schema.rendered:
+            return []
+        return breaches(self.observe(), self.env.observation_space, self._schema, self._recipe.id)
 
     def state(self) -> Observation:
         """The state behind a rendered frame, for probes to read from a dataset."""

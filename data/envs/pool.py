@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 from ..cores import default_workers
 from ..errors import LatentpilotError
 from ..schema import Observation
+from .faults import Fault, FaultError
 from .make import registered_spec
 from .player import Description
 from .recipe import Recipe
@@ -117,6 +118,11 @@ class EnvPool:
         self._send(index, "picture")
         return self._answer(index)
 
+    def breaches(self, index: int) -> list[Fault]:
+        """Where the env's latest observation is not what it declares. No command may be pending."""
+        self._send(index, "breaches")
+        return self._answer(index)
+
     def ready(self, indices: Iterable[int]) -> list[int]:
         """Wait until some of these workers have replied, and say which."""
         pipes = {self._pipes[index]: index for index in indices}
@@ -142,7 +148,7 @@ class EnvPool:
             raise self._died(index) from None
         self._pending.discard(index)
         if error is not None:
-            raise LatentpilotError(error)
+            raise FaultError(error) if isinstance(error, Fault) else LatentpilotError(error)
         return result
 
     def _hung(self, seconds: float) -> LatentpilotError:

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from ..cores import keep_freed_memory
 from ..errors import LatentpilotError
 from ..schema import Observation, Schema
+from .faults import Fault, FaultError
 from .make import make_env
 from .player import Outcome, Player
 from .recipe import Recipe
@@ -66,15 +67,20 @@ class _Server:
     def picture(self) -> NDArray[Any] | None:
         return self.player.picture()
 
+    def breaches(self) -> list[Fault]:
+        return self.player.breaches()
+
     def _publish(self, slot: int) -> View:
         observation = self.player.observe()
         for key, shared in self._slots[slot].items():
             frame = observation.pop(key)
             if frame.shape != shared.shape or not np.can_cast(frame.dtype, shared.dtype, "same_kind"):
-                raise LatentpilotError(
+                problem = (
                     f'"{key}" in {self._id} is declared as {shared.dtype} {shared.shape}, but the env gave '
-                    f"{frame.dtype} {frame.shape}. Make its observation_space match its frames."
+                    f"{frame.dtype} {frame.shape}."
                 )
+                kind = "dtype" if frame.shape == shared.shape else "shape"
+                raise FaultError(Fault(kind, problem, "Make its observation_space match its frames.", fatal=True))
             np.copyto(shared, frame)
         # Copied, because an env may reuse these arrays when it restarts.
         parts = observation, self.player.state() if self._with_state else {}
@@ -111,7 +117,9 @@ def serve(pipe: Any, recipe: Recipe, spec: bytes) -> None:
         server.player.env.close()
 
 
-def _explain(error: Exception, recipe: Recipe) -> str:
+def _explain(error: Exception, recipe: Recipe) -> str | Fault:
+    if isinstance(error, FaultError):
+        return error.fault
     if isinstance(error, LatentpilotError):
         return str(error)
     place = traceback.extract_tb(error.__traceback__)[-1]

@@ -1,0 +1,50 @@
+"""`latentpilot doctor`."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from ...data.budget import Budget
+from ...data.envs.checks import examine
+from ...data.envs.faults import Fault
+from ...data.envs.pool import EnvPool
+from ...data.files import PathLike
+from ..resolve import Overrides, resolve
+
+if TYPE_CHECKING:
+    from ...ae.store import Encoders
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    """`faults` is empty for a healthy env. `notes` say what could not be settled."""
+
+    faults: list[Fault]
+    notes: list[str]
+    env_steps: int
+    seconds: float
+
+
+def doctor(
+    env: str,
+    encoder: "Encoders | None" = None,
+    *,
+    seed: int = 0,
+    device: str = "cpu",
+    config: PathLike | None = None,
+    settings: Overrides | None = None,
+) -> Diagnosis:
+    """Try `env` for a few seconds and name its faults, and those of its frames as `encoder` sees them."""
+    budget, stored = Budget(), None
+    if encoder is not None:
+        # Without an encoder, torch is never imported.
+        from .train_agent import recipe_behind
+
+        stored = recipe_behind(encoder, env)
+    chosen = resolve(env, config, settings, stored)
+    with EnvPool(chosen.env, chosen.workers or 1) as pool:
+        found = examine(pool, seed)
+    if encoder is not None:
+        from ...ae.fit import misfits
+
+        found.faults.extend(misfits(encoder, pool.schema.cameras, found.frames, env, device))
+    return Diagnosis(found.faults, found.notes, pool.env_steps, budget.elapsed)
