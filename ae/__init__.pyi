@@ -1,4 +1,5 @@
 from .encoder import Encoder as Encoder
+from .inspection.run import inspect_encoder as inspect_encoder
 from .settings import AeSettings as AeSettings
 from .store import load_encoder as load_encoder
 from .store import load_encoders as load_encoders

@@ -9,6 +9,7 @@ from typer import Argument, Option
 from .. import control, data
 from . import options as o
 from .doctor import doctor
+from .inspect import inspect
 from .output import command, finish, minutes_left, reporting, scores
 
 app = typer.Typer(
@@ -282,4 +283,5 @@ def evaluate(
     finish(result, as_json, scores(result), None if video else watch)
 
 
+app.command(epilog=_examples("inspect encoder.safetensors frames --out report.html"))(inspect)
 app.command(epilog=_examples("doctor my_env.py:Arm", "doctor CarRacing-v3 --encoder encoder.safetensors"))(doctor)
