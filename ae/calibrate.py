@@ -33,12 +33,12 @@ def spread_over(indices: Indices, count: int) -> Indices:
 def survey(images: Tensor) -> Scene:
     """Tell a fixed camera from a moving one by how much of a typical image differs from the median one."""
     median, mean = images.median(0).values, images.mean(0)
-    fixed = bool(foreground(images - median, 1).mean() < _FIXED_SHARE)
+    share = foreground(images - median, 1).mean((1, 2))
+    fixed = bool(share.mean() < _FIXED_SHARE)
     background = median if fixed else mean
-    change = (images - background).square().mean()
-    if fixed:
-        # The size of a change where there is one, however small the things that move.
-        change = change / foreground(images - median, 1).mean().clamp(min=1e-3) / 4
+    change = (images - background).square().mean((1, 2, 3))
+    # With a fixed camera, the size of a change where there is one, however small the things that move.
+    change = (change / share.clamp(min=1e-3) / 4).median() if fixed else change.mean()
     return Scene(background, change.sqrt().clamp(min=0.02), mean, fixed)
 
 

@@ -78,6 +78,14 @@ def cut_out(images: Tensor) -> Tensor:
     return torch.lerp(images, _uniform(images, 0, 1), (inside[0] & inside[1]).float())
 
 
+def warp(images: Tensor) -> Tensor:
+    """A slightly different viewpoint. Not a corruption: it makes new clean frames."""
+    matrices = torch.eye(2, 3, device=images.device) + images.new_empty(len(images), 2, 3).uniform_(-0.07, 0.07)
+    y, x = (axis.expand(images.shape[2:]) for axis in _axes(images, *images.shape[2:]))
+    grid = torch.stack([x, y, torch.ones_like(x)], 2).flatten(0, 1) @ matrices.transpose(1, 2)
+    return F.grid_sample(images, grid.unflatten(1, images.shape[2:]), padding_mode="reflection", align_corners=True)
+
+
 # Each corruption, the share of a batch that gets it, and whether it is a change of light.
 CORRUPTIONS: Sequence[tuple[Callable[[Tensor], Tensor], float, bool]] = (
     (shadow, 0.3, True),

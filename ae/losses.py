@@ -1,54 +1,97 @@
-"""What the autoencoder is asked for: the clean frame, with most care where things move."""
+"""What the autoencoder is asked for: the clean frame, with most care where things move, from a steady latent."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .models import PATCH, Autoencoder, X
+from .models import Autoencoder, Code, shares
 
-# A pixel this far from the usual image, on a 0..1 scale, shows something other than the background.
+# A pixel this far from the background, on a 0..1 scale, shows something in front of it.
 FOREGROUND = 0.1
+
+# Noise in the dense latent, against a small cost on its size, keeps similar frames near each other.
+_LATENT_NOISE = 0.03
+_LATENT_SIZE = 1e-3
+_STEADINESS = 0.3
+_MOVING_THINGS = 0.3
+_COVERAGE = 0.1
+_FOCUS = 0.03
+_FOLLOWING = 0.1
+_LOYALTY = 0.01
+# (down, right) in pixels. Sums of these two reach every position within a cell.
+_SHIFTS = ((1, 2), (-2, 1))
 
 
 def foreground(change: Tensor, channel_axis: int) -> Tensor:
-    """(n, 1, h, w), from 0 for background to 1 for something in front of it."""
+    """From 0 for background to 1 for something in front of it, for each pixel of a change on a 0..1 scale."""
     return (change.abs().amax(channel_axis) / FOREGROUND - 0.5).clamp_(0, 1)
 
 
-def denoising_loss(model: Autoencoder, corrupted: Tensor, clean: Tensor, fixed_camera: bool) -> Tensor:
-    latent, attention = model.encode(corrupted)
-    points = model.architecture.keypoints
-    dense = latent[:, 2 * points :]
-    noisy = torch.cat([latent[:, : 2 * points], dense + X.get("noise", 0.1) * torch.randn_like(dense)], 1)
-    painted, wanted = model.paint_cells(noisy), model.to_cells(clean)
-    loss = X.get("l2", 1e-3) * dense.square().mean()
-    if X.get("cons"):
-        n = len(clean) // X.get("cn", 1)
-        with torch.set_grad_enabled(bool(X.get("cg"))):
-            target = model.encode(clean[:n]).latent
-        var = latent.var(0) if X.get("cg") else latent.detach().var(0)
-        loss = loss + X["cons"] * ((latent[:n] - target).square() / (var + 1e-3)).mean()
-    if not fixed_camera:
-        return loss + F.mse_loss(painted, wanted)
-    cells = foreground(wanted * model.contrast, 3).mean(3)[:, None]
-    # Dividing by the neighbourhood gives a lone small object as much say as a part of a large one.
-    mass = cells / (F.avg_pool2d(cells, 3, 1, 1) * 9 + 0.05) ** X.get("alpha", 0.5)
-    mass = mass / (mass.sum((2, 3), keepdim=True) + 1e-3)
-    error = F.mse_loss(painted, wanted, reduction="none").mean((3, 4))[:, None]
-    loss = loss + error.mean() + X.get("fg", 0.3) * (error * mass).sum((1, 2, 3)).mean()
-    if attention is not None:
-        loss = loss + _keypoint_loss(model, attention, mass)
-    return loss
+def denoising_loss(model: Autoencoder, corrupted: Tensor, clean: Tensor, fixed_camera: bool, ramp: Tensor) -> Tensor:
+    """`ramp` rises from 0 to 1 in training, so that keypoints first find the objects and then settle on one."""
+    change = model.change(clean)
+    code = model.encode(corrupted)
+    points, dense = code.latent.tensor_split([2 * model.architecture.keypoints], 1)
+    painted = model.paint_cells(torch.cat([points, dense + _LATENT_NOISE * torch.randn_like(dense)], 1))
+    wanted = model.to_cells(change)
+    loss = _LATENT_SIZE * dense.square().mean()
+    mass = _objects(wanted * model.contrast) if fixed_camera else None
+    if mass is None:
+        loss = loss + F.mse_loss(painted, wanted)
+    else:
+        error = F.mse_loss(painted, wanted, reduction="none").mean((3, 4))[:, None]
+        per_image = error.mean((1, 2, 3)) + _MOVING_THINGS * (error * mass).sum((1, 2, 3))
+        # The root stops a rare flash of the whole screen from outweighing every small object.
+        loss = loss + (per_image + 1e-3).sqrt().mean()
+    if code.attention is None:
+        return loss + _STEADINESS * _unsteadiness(model, code.latent, change)
+    if mass is not None:
+        # Reconstruction alone cannot pull a keypoint to an object that it does not touch yet; this term can.
+        loss = loss - _COVERAGE * (mass * _nearby(code.attention.logsumexp(1, keepdim=True))).sum((1, 2, 3)).mean()
+    return loss + _FOCUS * ramp**2 * _spread(model, code.attention) + _slipping(model, code, change, ramp)
 
 
-def _keypoint_loss(model: Autoencoder, attention: Tensor, mass: Tensor) -> Tensor:
-    """Every moving thing needs a keypoint near it, and every keypoint one place.
+def _objects(cells: Tensor) -> Tensor:
+    """Weights (n, 1, rows, columns) that sum to 1 over what is in front of the background.
 
-    Reconstruction alone cannot pull a keypoint to an object that it does not touch yet.
+    Each cell is divided by its neighbourhood, so a lone small ball counts as much as a part of a large arm.
     """
-    near = F.avg_pool2d(attention.mean(1, keepdim=True), 3, 1, 1)
-    uncovered = -(mass * (near + 1e-6).log()).sum((1, 2, 3)).mean()
-    spread = 0
-    for marginal, cells in ((attention.sum(2), model.cell_x), (attention.sum(3), model.cell_y)):
-        spread = spread + marginal @ cells**2 - (marginal @ cells) ** 2
-    return X.get("cover", 0.03) * uncovered + X.get("spread", 0.03) * torch.log1p(spread / model.cell**2).mean()
+    filled = foreground(cells, 3).mean(3)[:, None]
+    mass = filled / (9 * F.avg_pool2d(filled, 3, 1, 1) + 0.05)
+    return mass / (mass.sum((2, 3), keepdim=True) + 1e-3)
+
+
+def _nearby(attention: Tensor) -> Tensor:
+    return F.max_pool2d(attention, 3, 1, 1)
+
+
+def _unsteadiness(model: Autoencoder, latent: Tensor, clean_change: Tensor) -> Tensor:
+    """How far corruption moves the latent, in variances, over half of the batch."""
+    half = len(latent) // 2
+    clean = model.encode_change(clean_change[:half]).latent
+    return ((latent[:half] - clean).square() / (latent.var(0) + 1e-3)).mean()
+
+
+def _spread(model: Autoencoder, attention: Tensor) -> Tensor:
+    """How far each keypoint's attention reaches beyond one cell."""
+    weights = shares(attention)
+    marginals = (weights.sum(2), model.cell_x), (weights.sum(3), model.cell_y)
+    x, y = (marginal @ cells**2 - (marginal @ cells) ** 2 for marginal, cells in marginals)
+    return torch.log1p(F.relu((x + y) / model.cell**2 - 1)).mean()
+
+
+def _slipping(model: Autoencoder, code: Code, clean_change: Tensor, ramp: Tensor) -> Tensor:
+    """When a frame shifts by a pixel or two, its keypoints must shift as far, and stay on the same objects."""
+    count, points = len(clean_change) // 4, model.architecture.keypoints
+    parts = zip(clean_change.split(count), _SHIFTS, strict=False)
+    twin = model.encode_change(torch.cat([part.roll(shift, (2, 3)) for part, shift in parts]))
+    assert code.attention is not None and twin.attention is not None
+    moved = (twin.latent - code.latent[: 2 * count]) / model.cell
+    misses = [
+        part[:, axis * points : (axis + 1) * points] - pixels / model.patch
+        for part, (down, right) in zip(moved.split(count), _SHIFTS, strict=True)
+        for axis, pixels in enumerate((right, down))
+    ]
+    ours, theirs = code.attention[: 2 * count], twin.attention
+    agreement = shares(theirs.detach()) * _nearby(ours) + shares(ours.detach()) * _nearby(theirs)
+    return _FOLLOWING * torch.log1p(torch.cat(misses).abs()).mean() - _LOYALTY * ramp * agreement.sum((2, 3)).mean()

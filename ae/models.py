@@ -9,17 +9,16 @@ from torch import Tensor, nn
 
 from ..data.stored import Count, Natural, Record
 
-# The networks work on a grid of PATCH x PATCH pixel cells, which the dense path halves twice more.
-PATCH = 4
-_STRIDE = 4 * PATCH
-X = {}
+# The dense latent is read from, and grown into, a grid with this many pixels a cell.
+_COARSE = 16
+_SHARPNESS = 4.0
 
 
 class Architecture(Record, frozen=True, tag="conv"):
     """The latent is `keypoints` x values, as many y values, and then `dense` numbers."""
 
     keypoints: Natural
-    dense: Natural
+    dense: Count
     width: Count
 
     @property
@@ -28,14 +27,27 @@ class Architecture(Record, frozen=True, tag="conv"):
 
 
 class Code(NamedTuple):
-    """A latent (n, latent_dim), and each keypoint's attention (n, keypoints, rows, columns) if there are any."""
+    """A latent (n, latent_dim), and the log of where each keypoint looks (n, keypoints, rows, columns)."""
 
     latent: Tensor
     attention: Tensor | None
 
 
+def shares(attention: Tensor) -> Tensor:
+    """Attention as probabilities. The floor keeps out denormal floats, which CPUs are very slow at."""
+    return attention.clamp(min=-30).exp()
+
+
+def _conv(inputs: int, outputs: int, kernel: int = 3, stride: int = 1) -> list[nn.Module]:
+    return [nn.Conv2d(inputs, outputs, kernel, stride, (kernel - stride + 1) // 2), nn.ReLU(inplace=True)]
+
+
 class Autoencoder(nn.Module):
-    """Works on (n, C, h, w) in 0..1, as a difference from the usual image, so no capacity goes to what never moves."""
+    """Works on images (n, C, h, w) in 0..1, as their change from a background, so nothing is spent on what stays.
+
+    All layers work on cells of `patch` x `patch` pixels. Keypoints need small cells; without them, larger ones are
+    twice as fast.
+    """
 
     background: Tensor
     contrast: Tensor
@@ -45,86 +57,80 @@ class Autoencoder(nn.Module):
     def __init__(self, architecture: Architecture, channels: int, size: tuple[int, int]) -> None:
         super().__init__()
         self.architecture = architecture
-        points, dense, width = architecture.keypoints, architecture.dense, architecture.width
-        rows, columns = (math.ceil(side / _STRIDE) for side in size)
-        self._padding = [0, columns * _STRIDE - size[1], 0, rows * _STRIDE - size[0]]
-        self._size = size
+        points = architecture.keypoints
+        self.patch = patch = 4 if points else 8
+        width = architecture.width if points else 2 * architecture.width
+        coarse = [math.ceil(side / _COARSE) for side in size]
+        rows, columns = (cells * _COARSE // patch for cells in coarse)
+        self._size, self._padding = size, [0, columns * patch - size[1], 0, rows * patch - size[0]]
         self.register_buffer("background", torch.zeros(channels, *size))
         self.register_buffer("contrast", torch.ones(()))
         # Both axes share one unit, half of the longer side, so that distances between keypoints are true.
-        self.cell = 2 / (4 * max(rows, columns))
-        for name, cells in (("cell_y", 4 * rows), ("cell_x", 4 * columns)):
+        self.cell = 2 / max(rows, columns)
+        for name, cells in (("cell_y", rows), ("cell_x", columns)):
             self.register_buffer(name, (torch.arange(cells) - (cells - 1) / 2) * self.cell, persistent=False)
 
-        self.patch = patch = 4 if points else X.get("patch", 8)
-        deep = width if points else 2 * width
-        fine = width if patch == 4 else deep
-        self.stem = nn.Sequential(nn.Conv2d(channels, fine, patch, patch), nn.ReLU(True))
-        if points:
-            self.stem.extend([nn.Conv2d(width, width, 3, padding=1), nn.ReLU(True)])
-            self.locate = nn.Conv2d(width, 3 * points, 1)
-            self.draw = nn.Conv2d(points, width, 1)
+        flat = width * math.prod(coarse)
+        self.stem = nn.Sequential(*_conv(channels, width, patch, patch), *(_conv(width, width) if points else []))
         self.summarise = nn.Sequential(
-            nn.Conv2d(fine, deep, 3, 2, 1),
-            nn.ReLU(True),
-            nn.Conv2d(deep, deep, 3, 8 // patch, 1),
-            nn.ReLU(True),
+            *_conv(width, width, stride=2),
+            *_conv(width, width, stride=2 if points else 1),
             nn.Flatten(),
-            nn.Linear(deep * rows * columns, dense),
+            nn.Linear(flat, architecture.dense),
         )
         self.expand = nn.Sequential(
-            nn.Linear(architecture.latent_dim, deep * rows * columns),
-            nn.ReLU(True),
-            nn.Unflatten(1, (deep, rows, columns)),
+            nn.Linear(architecture.latent_dim, flat), nn.ReLU(), nn.Unflatten(1, (width, *coarse))
         )
-        self.grow = nn.Sequential(
-            nn.ConvTranspose2d(deep, deep, 4, 2, 1) if patch == 4 else nn.Conv2d(deep, deep, 3, 1, 1),
-            nn.ReLU(True),
-            nn.ConvTranspose2d(deep, fine, *((2, 2) if points else (4, 2, 1))),
-        )
-        mix = [nn.Conv2d(width, width, 3, padding=1), nn.ReLU(True)] if points else []
-        self.paint = nn.Sequential(nn.ReLU(True), *mix, nn.Conv2d(fine, channels * patch**2, 1))
-        self.to(memory_format=torch.channels_last)
-
-    def pad(self, images: Tensor) -> Tensor:
-        return F.pad(images, self._padding) if any(self._padding) else images
+        if points:
+            self.locate = nn.Conv2d(width, 3 * points, 1)
+            self.draw = nn.Conv2d(points, width, 1)
+            self.grow = nn.Sequential(
+                nn.ConvTranspose2d(width, width, 4, 2, 1), nn.ReLU(), nn.ConvTranspose2d(width, width, 2, 2)
+            )
+        else:
+            self.grow = nn.Sequential(*_conv(width, width), nn.ConvTranspose2d(width, width, 4, 2, 1))
+        mix = _conv(width, width) if points else []
+        self.paint = nn.Sequential(nn.ReLU(inplace=True), *mix, nn.Conv2d(width, channels * patch**2, 1))
+        self.to(memory_format=torch.channels_last)  # pyright: ignore[reportCallIssue]
 
     def change(self, images: Tensor) -> Tensor:
-        return (images - self.background).div_(self.contrast)
-
-    def to_cells(self, images: Tensor) -> Tensor:
-        """Images as `paint_cells` should give them: (n, rows, columns, C, pixels of a cell)."""
-        cells = self.pad(self.change(images)).unflatten(3, (-1, self.patch)).unflatten(2, (-1, self.patch))
-        return cells.permute(0, 2, 4, 1, 3, 5).flatten(4)
+        """The change from the background, at about unit size and padded to whole cells."""
+        change = (images - self.background) / self.contrast
+        return F.pad(change, self._padding) if any(self._padding) else change
 
     def encode(self, images: Tensor) -> Code:
-        d = self.change(images)
-        if X.get("hp"):
-            d = d - F.interpolate(F.avg_pool2d(d, X["hp"], ceil_mode=True), d.shape[2:], mode="bilinear")
-        if X.get("dc"):
-            d = d - d.mean((2, 3), keepdim=True)
-        features = self.stem(self.pad(d))
+        return self.encode_change(self.change(images))
+
+    def encode_change(self, change: Tensor) -> Code:
+        features = self.stem(change)
         dense = self.summarise(features)
         if not self.architecture.keypoints:
             return Code(dense, None)
         logits, shift_x, shift_y = self.locate(features).contiguous().chunk(3, 1)
-        attention = (logits * X.get("temp", 4)).flatten(2).softmax(2).view_as(logits)
+        attention = (logits * _SHARPNESS).flatten(2).log_softmax(2).view_as(logits)
+        weights = shares(attention)
         # A soft-argmax snaps to the centres of cells; each cell's own shift restores the precision between them.
-        x = (attention * (self.cell_x + self.cell * shift_x)).sum((2, 3))
-        y = (attention * (self.cell_y[:, None] + self.cell * shift_y)).sum((2, 3))
+        x = (weights * (self.cell_x + self.cell * shift_x)).sum((2, 3))
+        y = (weights * (self.cell_y[:, None] + self.cell * shift_y)).sum((2, 3))
         return Code(torch.cat([x, y, dense], 1), attention)
 
+    def to_cells(self, change: Tensor) -> Tensor:
+        """A change as `paint_cells` gives it. Training compares cells, which spares shuffling pixels and gradients."""
+        cells = change.unflatten(3, (-1, self.patch)).unflatten(2, (-1, self.patch))
+        return cells.permute(0, 2, 4, 1, 3, 5).flatten(4)
+
     def paint_cells(self, latent: Tensor) -> Tensor:
-        points = self.architecture.keypoints
+        """The change that a latent stands for, as (n, rows, columns, C, pixels of a cell)."""
         features = self.grow(self.expand(latent).contiguous(memory_format=torch.channels_last))
-        if points:
-            x, y = latent[:, None, :points], latent[:, None, points : 2 * points]
-            s = self.cell * X.get("sigma", 1.0)
-            across, down = (
-                torch.exp(-0.5 * ((cells[:, None] - at) / s) ** 2) for cells, at in ((self.cell_x, x), (self.cell_y, y))
-            )
+        if points := self.architecture.keypoints:
+            across = self._bumps(self.cell_x, latent[:, :points])
+            down = self._bumps(self.cell_y, latent[:, points : 2 * points])
             features = features + self.draw((3 * down[:, :, None] * across[:, None]).permute(0, 3, 1, 2))
         return self.paint(features).permute(0, 2, 3, 1).unflatten(3, (-1, self.patch**2))
+
+    def _bumps(self, cells: Tensor, centres: Tensor) -> Tensor:
+        """Gaussians one cell wide, as (n, cells, keypoints)."""
+        return shares(-0.5 * ((cells[:, None] - centres[:, None]) / self.cell) ** 2)
 
     def decode(self, latent: Tensor) -> Tensor:
         change = F.pixel_shuffle(self.paint_cells(latent).flatten(3).permute(0, 3, 1, 2), self.patch)

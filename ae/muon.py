@@ -22,19 +22,18 @@ class Muon:
     tensor, so that it can change under a CUDA graph.
     """
 
-    def __init__(self, parameters: Iterable[nn.Parameter], rate: Tensor, decay: float, on=True) -> None:
+    def __init__(self, parameters: Iterable[nn.Parameter], rate: Tensor, decay: float) -> None:
         parameters = list(parameters)
         self._rate, self._decay = rate, decay
-        self._weights = [(weight, torch.zeros_like(weight)) for weight in parameters if weight.ndim > 1 and on]
-        biases = [bias for bias in parameters if bias.ndim == 1 or not on]
+        self._weights = [(weight, torch.zeros_like(weight)) for weight in parameters if weight.ndim > 1]
+        biases = [bias for bias in parameters if bias.ndim == 1]
         self._adam = torch.optim.Adam(biases, rate, betas=(0.9, 0.99), fused=True, capturable=rate.is_cuda)
 
     @torch.no_grad()
     def step(self) -> None:
         self._adam.step()
         for weight, momentum in self._weights:
-            if weight.grad is None or not weight.numel():
-                continue
+            assert weight.grad is not None
             momentum.lerp_(weight.grad, 0.1)
             direction = weight.grad.lerp(momentum, 0.9).flatten(1)
             tall = direction.shape[0] > direction.shape[1]

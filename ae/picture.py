@@ -1,6 +1,6 @@
 """Pictures of what an encoder sees."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -20,10 +20,10 @@ def to_picture(image: Tensor) -> Image.Image:
     return Image.fromarray((channels.clamp(0, 1) * 255).round().to(torch.uint8).permute(1, 2, 0).cpu().numpy())
 
 
-def save_rows(path: Path, rows: Sequence[tuple[str, Tensor]] | Mapping[str, Tensor]) -> None:
+def save_rows(path: Path, rows: Sequence[tuple[str, Tensor]]) -> None:
     """Write labelled rows of images (n, C, h, w) as one PNG."""
     strips = []
-    for label, images in rows.items() if isinstance(rows, Mapping) else rows:
+    for label, images in rows:
         scale = _TILE / max(images.shape[2:])
         height, width = (max(1, round(side * max(scale, 1))) for side in images.shape[2:])
         strip = Image.new("RGB", (_LABEL + len(images) * (width + _GAP), height + _GAP), "#dddddd")

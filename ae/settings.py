@@ -1,6 +1,8 @@
 """The `ae.*` settings."""
 
-from typing import Any
+from typing import Annotated
+
+from msgspec import Meta
 
 from ..data.spec import Crop, Size
 from ..data.stored import Count, Fraction, Natural, NonNegative, Positive, Record
@@ -10,7 +12,7 @@ class AeSettings(Record, frozen=True):
     """How an autoencoder is trained. With neither `steps` nor `minutes`, it trains for one minute."""
 
     latent_dim: Count = 32
-    # Each takes two of the latents. None gives a fixed camera as many as fit in three quarters, a moving one none.
+    # Each takes two of the latents. None spends half of them so if the camera is fixed, and none if it moves.
     keypoints: Natural | None = None
     key: str | None = None
     crop: Crop = (0, 0, 0, 0)
@@ -18,10 +20,11 @@ class AeSettings(Record, frozen=True):
     steps: Count | None = None
     minutes: Positive | None = None
     width: Count = 32
-    batch_size: Count = 32
-    learning_rate: Positive = 2e-3
+    batch_size: Annotated[int, Meta(ge=4)] = 16
+    learning_rate: Positive = 5e-3
     # Scales the share of frames that get each corruption; 0 trains a plain autoencoder.
     corruption: NonNegative = 1.0
+    # A moving camera with fewer frames than this is also shown slightly warped ones, lest it learn them by heart.
+    warp_below: Natural = 3000
     validation: Fraction = 0.05
     cache_mb: Natural = 600
-    x: dict[str, Any] = {}

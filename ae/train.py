@@ -17,13 +17,13 @@ from ..data.errors import LatentpilotError
 from ..data.files import PathLike, check_file_free
 from ..data.progress import Progress
 from .calibrate import measure, psnr, spread_over, survey
-from .corrupt import Corrupt
+from .corrupt import Corrupt, warp
 from .device import pick_device, torch_threads
 from .encoder import Encoder, EncoderInfo
 from .feed import Feed, Indices, hold_out
 from .graph import Graphed
 from .losses import denoising_loss
-from .models import Architecture, Autoencoder, X
+from .models import Architecture, Autoencoder
 from .muon import Muon
 from .picture import save_rows
 from .prepare import Prepare
@@ -32,8 +32,9 @@ from .store import Encoders, encoders_for, save_encoders
 
 _DEFAULT_MINUTES = 1.0
 _WARM_UP_STEPS = 20
+_WEIGHT_DECAY = 0.05
 # Measuring the latents and writing the files takes about as long as this many steps.
-_CLOSING_STEPS = 30
+_CLOSING_STEPS = 50
 
 
 @dataclass(frozen=True)
@@ -67,8 +68,6 @@ def train_encoder(
 ) -> TrainedEncoder:
     """Train on `dataset`, from scratch or from `start`, and write the encoder with a picture of its work."""
     settings, out = settings or AeSettings(), Path(out)
-    X.clear()
-    X.update(settings.x)
     budget = Budget.of(None, settings.minutes or (None if settings.steps else _DEFAULT_MINUTES))
     check_file_free(out, force)
     if len(dataset) < 2:
@@ -99,7 +98,7 @@ def train_encoder(
 def _architecture(settings: AeSettings, fixed_camera: bool) -> Architecture:
     keypoints = settings.keypoints
     if keypoints is None:
-        keypoints = settings.latent_dim * 3 // 8 if fixed_camera else 0
+        keypoints = settings.latent_dim // 4 if fixed_camera else 0
     if 2 * keypoints >= settings.latent_dim:
         raise LatentpilotError(f"{keypoints} keypoints need --latent-dim {2 * keypoints + 1} or more.")
     return Architecture(keypoints, settings.latent_dim - 2 * keypoints, settings.width)
@@ -128,8 +127,9 @@ class _Trainer:
         self._model.background.copy_(self._scene.background)
         self._model.to(device)
         self._corrupt = Corrupt(self._spec.kinds, settings.corruption).to(device)
-        self._rate = torch.zeros((), device=device)
-        self._optimiser = Muon(self._model.parameters(), self._rate, X.get("wd", 0.05), X.get("muon", True))
+        self._warp = not self._scene.fixed_camera and len(self._train) < settings.warp_below
+        self._rate, self._ramp = torch.zeros((), device=device), torch.zeros((), device=device)
+        self._optimiser = Muon(self._model.parameters(), self._rate, _WEIGHT_DECAY)
         self._clean = self._feed[np.resize(self._train, settings.batch_size)]
         self._loss = torch.zeros((), device=device)
 
@@ -139,22 +139,9 @@ class _Trainer:
             yield from np.resize(self._rng.permutation(self._train), (math.ceil(len(self._train) / size), size))
 
     def _step(self) -> None:
-        clean = self._clean
-        if X.get("flip"):
-            n = int(len(clean) * X["flip"])
-            clean = torch.cat([clean[:n].flip(3), clean[n:]])
-        if X.get("shift"):
-            import torch.nn.functional as F
-
-            n = int(len(clean) * X.get("sn", 0.5))
-            s = X["shift"]
-            th = torch.eye(2, 3, device=clean.device) + (torch.rand(n, 2, 3, device=clean.device) * 2 - 1) * s
-            g = F.affine_grid(th, [n, *clean.shape[1:]], align_corners=False)
-            clean = torch.cat(
-                [clean[:-n], F.grid_sample(clean[-n:], g, padding_mode="reflection", align_corners=False)]
-            )
+        clean = warp(self._clean) if self._warp else self._clean
         self._model.zero_grad()
-        loss = denoising_loss(self._model, self._corrupt(clean), clean, self._scene.fixed_camera)
+        loss = denoising_loss(self._model, self._corrupt(clean), clean, self._scene.fixed_camera, self._ramp)
         loss.backward()
         self._optimiser.step()
         self._loss.copy_(loss.detach())
@@ -165,6 +152,7 @@ class _Trainer:
         with Progress("train-ae") as progress:
             for count, batch in enumerate(self._batches(), 1):
                 used = budget.used(count - 1 + 1e-9)
+                self._ramp.fill_(min(1, 2 * used))
                 self._rate.fill_(self._settings.learning_rate * min(count / _WARM_UP_STEPS, 1, 1.5 * (1 - used)))
                 self._clean.copy_(self._feed[batch])
                 step()
