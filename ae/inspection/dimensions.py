@@ -18,7 +18,8 @@ def traverse(sample: Sample, row: int, dim: int, steps: int) -> Tensor:
     if not sample.subject.autoencoder:
         return sample.images(sample.latents[:, dim].argsort()[(shares * len(sample)).astype(int)])
     latents = np.repeat(sample.latents[[row]], steps, 0)
-    latents[:, dim] = np.linspace(*np.quantile(sample.latents[:, dim], _ENDS), steps)
+    low, high = np.quantile(sample.latents[:, dim], _ENDS)
+    latents[:, dim] = np.linspace(low, high, steps)
     return sample.draw(latents)
 
 

@@ -1,5 +1,6 @@
 """What can be measured of an encoder from frames alone. The verdict rests on nothing else."""
 
+import math
 from dataclasses import dataclass
 from functools import partial
 
@@ -19,6 +20,7 @@ from .things import Finder, Spots, track
 
 _REBUILT_FRAMES = 384
 _REBUILT_VALUES = 10_000_000
+_USUAL = 0.98
 _LIT_FRAMES = 96
 _LIT_VALUES = 12_000_000
 _THUMBNAIL = 16
@@ -76,6 +78,8 @@ def measure(sample: Sample, seed: int) -> Measures:
     rows = sample.spread(min(_REBUILT_FRAMES, max(8, _REBUILT_VALUES // sample.images(sample.spread(1)).numel())))
     images, rebuilt = sample.images(rows), sample.draw(sample.latents[rows], rows)
     errors = (rebuilt - images).square().mean((1, 2, 3)).numpy()
+    # A few odd frames, such as a game's title screen, would outweigh all the rest.
+    usual = (images - images.mean(0)).square().mean((1, 2, 3)).argsort()[: math.ceil(_USUAL * len(rows))]
     found = finder.things()
     layout, located = _read_back(sample, found, seed)
     things = []
@@ -90,8 +94,8 @@ def measure(sample: Sample, seed: int) -> Measures:
     return Measures(
         fixed_camera=finder.fixed_camera,
         ranked=rows[errors.argsort()],
-        psnr=decibels(float(errors.mean())),
-        mean_image_psnr=decibels(float(images.var(0, correction=0).mean())),
+        psnr=decibels(float(errors[usual.numpy()].mean())),
+        mean_image_psnr=decibels(float(images[usual].var(0, correction=0).mean())),
         trained=subject.autoencoder.info.statistics if subject.autoencoder else None,
         layout=layout,
         things=sorted(things, key=lambda thing: thing.kept),
@@ -117,8 +121,9 @@ def _read_back(sample: Sample, things: list[Spots], seed: int) -> tuple[float | 
     inputs = probe_inputs(sample)
     # Short stretches are held out, not episodes: a goal that moves once an episode has too few places to learn from.
     held = sample.indices // min(_STRETCH, len(sample) // 8) % 4 == 1
-    scores = np.ma.masked_invalid(probe(inputs, patterns, held, seed)).clip(0, 1)
-    layout = float(np.ma.average(scores, weights=patterns.var(0))) if scores.count() else None
+    scores = probe(inputs, patterns, held, seed).clip(0, 1)
+    known = np.isfinite(scores)
+    layout = float(np.average(scores[known], weights=patterns.var(0)[known])) if known.any() else None
     if not things:
         return layout, []
     places = probe(inputs, np.hstack([track(thing, len(sample)) for thing in things]), held, seed)

@@ -40,8 +40,9 @@ def probe(latents: ArrayLike, targets: ArrayLike, held_out: ArrayLike, seed: int
 
 
 def _standardised(table: Table, train: NDArray[np.bool_]) -> Table:
-    std = np.nanstd(table[train], 0)
-    return (table - np.nanmean(table[train], 0)) / np.where(std > 1e-9 * std.max(), std, np.inf)
+    mean, std = np.nanmean(table[train], 0), np.nanstd(table[train], 0)
+    # Rounding gives a constant column a spread that is not quite 0.
+    return (table - mean) / np.where(std > 1e-14 * np.abs(mean), std, np.inf)
 
 
 def _fit_linear(inputs: Table, column: Table, train: NDArray[np.bool_]) -> Table:

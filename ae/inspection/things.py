@@ -38,7 +38,7 @@ class Spots(NamedTuple):
     look: NDArray[np.float32]
 
     def where(self, chosen: NDArray[np.bool_]) -> "Spots":
-        return Spots(*(field[chosen] for field in self))
+        return Spots(self.row[chosen], self.place[chosen], self.look[chosen])
 
     @property
     def alone(self) -> NDArray[np.bool_]:

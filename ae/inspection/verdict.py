@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from ..encoder import Statistics
 from .measures import Measures, Thing
 
 Grade = Literal["good", "weak", "bad"]
@@ -13,6 +14,8 @@ KEPT = (0.4, 0.65)
 LAYOUT = (0.4, 0.75)
 # In dB: a fall this far below the encoder's own held-out PSNR is more than chance.
 _FALL = 3.0
+# In dB: the mean image is this close only to frames that never change.
+_FROZEN = 80
 # In standard deviations. At the square root of 2, a relit frame is as far from itself as from any other frame.
 LIGHT_SHIFT = 1.5
 # A thing seen in fewer frames than this may be a glint or a shadow.
@@ -53,35 +56,33 @@ def judge(measures: Measures) -> Verdict:
     return Verdict("good", summary, "Train an agent on it, with latentpilot train-agent.", [])
 
 
-def _draws_what_moves(measures: Measures) -> bool:
+def _noisy_but_drawn(measures: Measures, trained: Statistics) -> bool:
     """Where a noisy camera watches a small thing, even a perfect encoder gains little over the mean image."""
-    shares = [thing.redrawn or 0.0 for thing in measures.things]
-    return measures.fixed_camera and max(shares, default=0.0) >= KEPT[1]
+    drawn = max((thing.redrawn or 0.0 for thing in measures.things), default=0.0) >= KEPT[1]
+    return drawn and measures.fixed_camera and measures.gain > 0 and measures.psnr > trained.val_psnr - _FALL
 
 
 def _root_cause(measures: Measures) -> Finding | None:
     """A fault that would make every other check fail too."""
-    if measures.mean_image_psnr > 80:
+    if measures.mean_image_psnr > _FROZEN:
         problem = "The frames are all the same, so there is nothing for an encoder to keep."
         return Finding("frozen frames", "bad", problem, "Check the camera with latentpilot doctor, and record again.")
-    trained = measures.trained
-    useless = measures.gain < GAIN[0] and not _draws_what_moves(measures)
-    scores = f"{measures.psnr:.1f} dB, where the mean image gives {measures.mean_image_psnr:.1f} dB"
-    learned = trained is not None and trained.val_psnr - trained.mean_image_psnr >= GAIN[0]
-    if trained and useless and learned and measures.psnr < trained.val_psnr - _FALL and measures.gain < -GAIN[0]:
-        return Finding(
-            "other scene",
-            "bad",
-            f"It was trained for another scene. It reached {trained.val_psnr:.1f} dB there, but here {scores}.",
-            "Train one on these frames with latentpilot train-ae, or fine-tune this one with --from. "
-            "If the scene is the same, check that the frames are not flipped or BGR.",
-        )
     if len(measures.dead) == measures.latent_dim:
-        problem = "The latent has collapsed: it is the same for every frame."
-        return Finding("collapsed", "bad", problem, "Train it again, with a lower ae.learning_rate.")
-    if trained and useless:
+        problem = "The latent has collapsed: it is all but the same for every frame."
+        return Finding("collapsed", "bad", problem, "Train it again on these frames, with a lower ae.learning_rate.")
+    trained = measures.trained
+    if trained is None or measures.gain >= GAIN[0] or _noisy_but_drawn(measures, trained):
+        return None
+    scores = f"{measures.psnr:.1f} dB, where the mean image gives {measures.mean_image_psnr:.1f} dB"
+    if trained.val_psnr - trained.mean_image_psnr < GAIN[0]:
         return Finding("untrained", "bad", f"It has learned next to nothing: it rebuilds frames at {scores}.", _RETRAIN)
-    return None
+    return Finding(
+        "other scene",
+        "bad",
+        f"It was trained for another scene. It reached {trained.val_psnr:.1f} dB there, but here only {scores}.",
+        "Train one on these frames with latentpilot train-ae, or fine-tune this one with --from. "
+        "If the scene is the same, check that the frames are not flipped or BGR.",
+    )
 
 
 def grade_thing(thing: Thing, measures: Measures) -> Grade:
@@ -106,7 +107,7 @@ def _lost_thing(measures: Measures) -> Finding | None:
 
 def _poor_picture(measures: Measures) -> Finding | None:
     if measures.trained:
-        if measures.gain >= GAIN[1] or _draws_what_moves(measures):
+        if measures.gain >= GAIN[1] or _noisy_but_drawn(measures, measures.trained):
             return None
         problem = f"Its reconstructions beat the mean image by only {measures.gain:.1f} dB."
         return Finding("blurred", "weak", problem, _RETRAIN)

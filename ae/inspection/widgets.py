@@ -16,7 +16,7 @@ from .subject import AnyEncoder, Latents, Subject
 
 _FRAMES = 1000
 _SLIDERS = 128
-_LINES = 6
+_LINES = 4
 _STEPS = 500
 
 
@@ -43,8 +43,8 @@ class Explorer:
         latent, sliders = self._latent(pick.value), {dim: self._slider(dim) for dim in self._order[:_SLIDERS]}
 
         def move(change: Any, dim: int) -> None:
-            # Loading a frame sets every slider to the latent that is already drawn.
-            if latent[dim] != np.float32(change.new):
+            # Loading a frame sets every slider, and the browser answers with each value rounded to a step.
+            if abs(latent[dim] - change.new) > 0.6 * change.owner.step:
                 latent[dim] = change.new
                 _show(decoded, self._draw(latent))
 
@@ -119,7 +119,7 @@ class Explorer:
         return self._sample.draw(latent[None])[0]
 
     def _frame_picker(self, name: str, frame: int) -> Any:
-        return self._ui.IntSlider(frame, max=len(self._subject.dataset) - 1, description=name)
+        return self._ui.IntSlider(frame, max=len(self._subject.dataset) - 1, description=name, continuous_update=False)
 
     def _slider(self, dim: int) -> Any:
         values = self._sample.latents[:, dim]
