@@ -14,7 +14,7 @@ _EAGER_CALLS = 2
 
 
 class Graphed(Generic[Result]):
-    """Calls `function` without autograd. On a GPU, each distinct tuple of arguments gets its own graph.
+    """Calls `function`. On a GPU, each distinct tuple of arguments gets its own graph.
 
     Whatever else varies between calls must live in tensors that the function reads in place.
     A result is valid only until the next call.

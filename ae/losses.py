@@ -1,4 +1,4 @@
-"""What the autoencoder is asked for: the clean frame, with most care where things move, from a steady latent."""
+"""What the autoencoder is asked for: the clean frame, with most care where things move."""
 
 import torch
 import torch.nn.functional as F
@@ -12,7 +12,6 @@ FOREGROUND = 0.1
 # Noise in the dense latent, against a small cost on its size, keeps similar frames near each other.
 _LATENT_NOISE = 0.03
 _LATENT_SIZE = 1e-3
-_STEADINESS = 0.3
 _MOVING_THINGS = 0.3
 _COVERAGE = 0.1
 _FOCUS = 0.03
@@ -44,7 +43,7 @@ def denoising_loss(model: Autoencoder, corrupted: Tensor, clean: Tensor, fixed_c
         # The root stops a rare flash of the whole screen from outweighing every small object.
         loss = loss + (per_image + 1e-3).sqrt().mean()
     if code.attention is None:
-        return loss + _STEADINESS * _unsteadiness(model, code.latent, change)
+        return loss
     if mass is not None:
         # Reconstruction alone cannot pull a keypoint to an object that it does not touch yet; this term can.
         loss = loss - _COVERAGE * (mass * _nearby(code.attention.logsumexp(1, keepdim=True))).sum((1, 2, 3)).mean()
@@ -63,13 +62,6 @@ def _objects(cells: Tensor) -> Tensor:
 
 def _nearby(attention: Tensor) -> Tensor:
     return F.max_pool2d(attention, 3, 1, 1)
-
-
-def _unsteadiness(model: Autoencoder, latent: Tensor, clean_change: Tensor) -> Tensor:
-    """How far corruption moves the latent, in variances, over half of the batch."""
-    half = len(latent) // 2
-    clean = model.encode_change(clean_change[:half]).latent
-    return ((latent[:half] - clean).square() / (latent.var(0) + 1e-3)).mean()
 
 
 def _spread(model: Autoencoder, attention: Tensor) -> Tensor:
