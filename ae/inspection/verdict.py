@@ -10,7 +10,7 @@ Grade = Literal["good", "weak", "bad"]
 
 # Each pair is (bad below, weak below). docs/inspect.md lists what known encoders score.
 GAIN = (1.0, 2.5)
-KEPT = (0.4, 0.65)
+KEPT = (0.5, 0.7)
 LAYOUT = (0.4, 0.75)
 # In dB: a fall this far below the encoder's own held-out PSNR is more than chance.
 _FALL = 3.0

@@ -40,14 +40,14 @@ def landscape_with_ball(rng):
     return frame, at
 
 
-def record(folder, scene, frames=600, sensors=True, keys=("camera",)):
+def record(folder, scene, frames=600, sensors=False, keys=("camera",)):
     rng = np.random.default_rng(0)
     first = scene(rng)[0]
     with DatasetWriter(folder, dict.fromkeys(keys, infer_spec(first.shape, first.dtype))) as writer:
         for index in range(frames):
             frame, state = scene(rng)
-            values = {"sensors/state": state, "action": index % 2, "reward": state[0]}
-            writer.add(index // 50, dict.fromkeys(keys, frame), values if sensors else {})
+            values = {"sensors/state": state, "action": index % 2, "reward": state[0]} if sensors else {}
+            writer.add(index // 50, dict.fromkeys(keys, frame), values)
     return folder
 
 
@@ -79,10 +79,7 @@ def judged(*arguments, **options):
 
 
 def test_a_trained_encoder_is_good(trained):
-    result = inspect_encoder(*trained)
-    assert (result.verdict, result.faults) == ("good", [])
-    assert result.readings["reward"] > 0.8
-    assert result.readings["action = 1"] < 0.2
+    assert judged(*trained) == ("good", [])
 
 
 def test_an_untrained_encoder_is_bad(trained):
@@ -97,7 +94,7 @@ def test_a_collapsed_encoder_is_bad(fixed):
 
 
 def test_an_encoder_for_another_scene_is_bad(fixed, moving, tmp_path):
-    repainted = record(tmp_path / "frames", lambda rng: court(rng, (90, 120, 40)), 100, sensors=False)
+    repainted = record(tmp_path / "frames", lambda rng: court(rng, (90, 120, 40)), 100)
     assert judged(fixed[0], repainted) == ("bad", ["other scene"])
     assert judged(moving[0], repainted) == ("bad", ["other scene"])
 
@@ -112,7 +109,7 @@ def test_a_lost_ball_is_bad_though_psnr_is_high(fixed):
 
 
 def test_a_ball_lost_under_a_moving_camera_is_weak(moving, tmp_path):
-    assert judged(moving[0], record(tmp_path / "frames", landscape_with_ball, 400, False)) == ("weak", ["lost object"])
+    assert judged(moving[0], record(tmp_path / "frames", landscape_with_ball, 400)) == ("weak", ["lost object"])
 
 
 def test_frozen_frames_are_blamed_on_the_camera(fixed, tmp_path):
@@ -120,24 +117,26 @@ def test_frozen_frames_are_blamed_on_the_camera(fixed, tmp_path):
     assert judged(fixed[0], still, tmp_path / "report.html") == ("bad", ["frozen frames"])
 
 
-def test_sensors_do_not_sway_the_verdict(fixed, tmp_path):
-    bare = record(tmp_path / "frames", court, sensors=False)
-    full, frames_alone = (inspect_encoder(fixed[0], dataset, frames=200) for dataset in (fixed[1], bare))
-    assert full.readings and not frames_alone.readings
+def test_sensors_are_read_but_do_not_sway_the_verdict(fixed, tmp_path):
+    sensed = record(tmp_path / "frames", court, sensors=True)
+    full, frames_alone = (inspect_encoder(fixed[0], dataset) for dataset in (sensed, fixed[1]))
+    assert min(full.readings["reward"], full.readings["sensors/state[2]"]) > 0.8
+    assert full.readings["action = 1"] < 0.2
+    assert not frames_alone.readings
     assert (full.verdict, full.kept, full.layout) == (frames_alone.verdict, frames_alone.kept, frames_alone.layout)
 
 
 def test_encoders_with_no_decoder_get_a_verdict(fixed, tmp_path):
-    encode, bare = load_encoder(fixed[0]).encode, record(tmp_path / "frames", court, sensors=False)
+    encode, dataset = load_encoder(fixed[0]).encode, fixed[1]
 
     class PaddleOnly:
         def encode(self, frames):
             return torch.from_numpy(frames[:, :, 5, 0] > frames[:, :, 5, 2])
 
-    assert judged(encode, bare, tmp_path / "report.html") == ("good", [])
+    assert judged(encode, dataset, tmp_path / "report.html") == ("good", [])
     assert "Nearest frames" in (tmp_path / "report.html").read_text("utf-8")
-    assert judged(PaddleOnly(), bare) == ("bad", ["lost object"])
-    assert judged(lambda frames: np.ones((len(frames), 1)), bare, tmp_path / "flat.html") == ("bad", ["collapsed"])
+    assert judged(PaddleOnly(), dataset) == ("bad", ["lost object"])
+    assert judged(lambda frames: np.ones((len(frames), 1)), dataset, tmp_path / "flat.html") == ("bad", ["collapsed"])
 
 
 def test_raw_pixels_are_weak_because_light_moves_them(tmp_path):
@@ -145,19 +144,19 @@ def test_raw_pixels_are_weak_because_light_moves_them(tmp_path):
         frame, at = landscape(rng)
         return frame // 5 + 100, at
 
-    dataset = record(tmp_path / "frames", dim, 300, sensors=False)
+    dataset = record(tmp_path / "frames", dim, 300)
     assert judged(lambda f: f[:, ::16, ::16].reshape(len(f), -1), dataset) == ("weak", ["shifts with light"])
 
 
 def test_dead_and_redundant_dimensions_are_named_for_a_depth_camera(tmp_path):
-    dataset = record(tmp_path / "frames", lambda rng: (landscape(rng)[0][..., 0] / np.float32(50), 0), 100, False)
+    dataset = record(tmp_path / "frames", lambda rng: (landscape(rng)[0][..., 0] / np.float32(50), 0), 100)
     result = inspect_encoder(lambda f: f[:, [0, 16, 0, 0], 0, 0] * [1, 1, 0, -2], dataset, tmp_path / "report.html")
     assert (result.dead, result.redundant, result.light) == ([2], [3], {})
 
 
 def test_only_a_sample_of_a_large_dataset_is_read(tmp_path):
     blank = np.zeros((16, 16), np.uint8)
-    dataset, seen = record(tmp_path / "frames", lambda _: (blank, 0), 10_000, sensors=False), []
+    dataset, seen = record(tmp_path / "frames", lambda _: (blank, 0), 10_000), []
     result = inspect_encoder(lambda frames: seen.append(len(frames)) or frames[:, 0, :, 0], dataset)
     assert result.frames == 4000
     assert sum(seen) < 4500
@@ -185,7 +184,7 @@ def test_datasets_that_cannot_serve_are_refused(fixed, tmp_path):
 
 
 def test_the_command(fixed, tmp_path):
-    dataset, out = record(tmp_path / "frames", court, 200, False, ("left", "right")), tmp_path / "report.html"
+    dataset, out = record(tmp_path / "frames", court, 200, keys=("left", "right")), tmp_path / "report.html"
 
     def run(*more):
         return CliRunner().invoke(app, ["inspect", str(fixed[0]), str(dataset), "--out", str(out), *more])
