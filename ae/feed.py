@@ -19,10 +19,11 @@ def hold_out(episode: Indices, share: float, rng: np.random.Generator) -> tuple[
 
     Whole episodes are held out if some are short enough, and otherwise the last frames as one block.
     """
-    wanted = min(max(1, math.ceil(share * len(episode))), len(episode) - 1)
+    wanted = min(max(1, math.ceil(share * len(episode))), len(episode) // 2)
     lengths = np.bincount(episode)
     order = rng.permutation(np.flatnonzero(lengths <= min(2 * wanted, len(episode) // 2)))
     enough = np.flatnonzero(np.cumsum(lengths[order]) >= wanted)
+    enough = enough[enough < len(lengths) - 1]
     held = np.isin(episode, order[: enough[0] + 1]) if len(enough) else np.arange(len(episode)) >= len(episode) - wanted
     return np.flatnonzero(~held), np.flatnonzero(held)
 

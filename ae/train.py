@@ -74,6 +74,8 @@ def train_encoder(
         raise LatentpilotError(f"{dataset} holds a single frame. Record more; a few thousand are usual.")
     keys = [dataset.camera(settings.key)] if settings.key else list(dataset.cameras)
     earlier = encoders_for({key: dataset.cameras[key] for key in keys}, start, str(dataset)) if start else {}
+    for encoder in earlier.values():
+        _check_start(encoder, settings)
     keep_freed_memory()
     encoders, rows, steps = {}, [], 0
     with torch_threads(min(torch.get_num_threads(), usable_cores())):
@@ -93,6 +95,15 @@ def train_encoder(
     return TrainedEncoder(
         out, picture_path(out), env, float(scores[0]), float(scores[1]), steps, budget.elapsed, stop_requested()
     )
+
+
+def _check_start(encoder: Encoder, settings: AeSettings) -> None:
+    """Fine-tuning keeps the encoder's shape, so a setting that asks for another cannot be met."""
+    shape, defaults = encoder.info.architecture, AeSettings()
+    kept = {"latent_dim": shape.latent_dim, "keypoints": shape.keypoints, "width": shape.width}
+    for name, value in (kept | {"crop": encoder.spec.crop, "size": encoder.spec.seen}).items():
+        if getattr(settings, name) not in (value, getattr(defaults, name)):
+            raise LatentpilotError(f"{encoder.name} has {name} {value}, and fine-tuning cannot change that.")
 
 
 def _architecture(settings: AeSettings, fixed_camera: bool) -> Architecture:

@@ -6,7 +6,7 @@ import tomllib
 from collections.abc import Iterator, Mapping
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, get_args, get_origin
 
 import msgspec
 
@@ -70,12 +70,26 @@ def _merge(*trees: Mapping[str, Any]) -> dict[str, Any]:
     return merged
 
 
-def setting_names(section: Any = Settings, prefix: str = "") -> Iterator[str]:
+def setting_names() -> list[str]:
+    return [name for name, _ in _fields()]
+
+
+def _choices() -> dict[str, str]:
+    """The allowed words of each setting that takes one."""
+    return {
+        name: ", ".join(sorted(map(repr, get_args(option))))
+        for name, kind in _fields()
+        for option in (kind, *get_args(kind))
+        if get_origin(option) is Literal
+    }
+
+
+def _fields(section: Any = Settings, prefix: str = "") -> Iterator[tuple[str, Any]]:
     for field in msgspec.structs.fields(section):
         if isinstance(field.type, type) and issubclass(field.type, msgspec.Struct):
-            yield from setting_names(field.type, f"{field.name}.")
+            yield from _fields(field.type, f"{field.name}.")
         else:
-            yield prefix + field.name
+            yield prefix + field.name, field.type
 
 
 def _explain(message: str) -> str:
@@ -83,8 +97,10 @@ def _explain(message: str) -> str:
     place = place.rstrip("`")
     unknown = re.search(r"unknown field `(.*)`", problem)
     if not unknown:
+        choices = _choices().get(place)
+        problem = f"Choose from {choices}" if choices else problem
         return f"The setting {place} is not valid. {problem}."
-    name, names = f"{place}.{unknown[1]}".lstrip("."), list(setting_names())
+    name, names = f"{place}.{unknown[1]}".lstrip("."), setting_names()
     close = [known for known in names if known.endswith(f".{unknown[1]}")] or difflib.get_close_matches(name, names)
     return f"There is no setting {name}. " + (
         f"Did you mean {' or '.join(close)}?" if close else "See docs/settings.md."

@@ -60,6 +60,8 @@ class FrameSpec(Record, frozen=True):
 
     def channels_last(self, frames: NDArray[Any]) -> NDArray[Any]:
         """Turn a batch in the source's layout, or already (n, H, W, C), into (n, H, W, C)."""
+        if frames.dtype.kind == np.dtype(self.dtype).kind == "f":
+            frames = frames.astype(self.dtype, copy=False)
         if frames.dtype == self.dtype and frames.shape[1:] == self.shape:
             order = [self.layout.index(axis) + 1 for axis in "HWTC" if axis in self.layout]
             return frames.transpose(0, *order).reshape(len(frames), *self.hwc)

@@ -26,5 +26,6 @@ def train_ae(
     """Train an encoder, with the preset of the env that the frames came from. `start` is one to fine-tune."""
     dataset = Dataset(datasets) if isinstance(datasets, str | OsPathLike) else Dataset(*datasets)
     env = dataset.recipe.id if dataset.recipe else ""
-    chosen = resolve(env, config, settings, ae={"steps": steps, "minutes": minutes})
+    # An encoder that is fine-tuned keeps its own shape, whatever the preset's is.
+    chosen = resolve("" if start else env, config, settings, ae={"steps": steps, "minutes": minutes})
     return train_encoder(dataset, out, chosen.ae, start=start, seed=seed, device=device, force=force)

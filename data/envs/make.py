@@ -37,12 +37,17 @@ def registered_spec(env: str) -> EnvSpec | None:
     return gym.registry.get(env)
 
 
-def make_env(recipe: Recipe, spec: EnvSpec | None = None) -> gym.Env[Any, Any]:
-    """Build the env with its own physics, reward and time limit, able to render if it knows how."""
+def allow_headless() -> None:
+    """Let envs render without a display. It must come before their packages are imported."""
     if sys.platform == "linux" and not os.environ.get("DISPLAY"):
         os.environ.setdefault("MUJOCO_GL", "egl")
         # SDL complains on standard error where this is unset. Its dummy driver would blank some envs.
         os.environ.setdefault("XDG_RUNTIME_DIR", "/nonexistent")
+
+
+def make_env(recipe: Recipe, spec: EnvSpec | None = None) -> gym.Env[Any, Any]:
+    """Build the env with its own physics, reward and time limit, able to render if it knows how."""
+    allow_headless()
     source, _, name = recipe.id.rpartition(":")
     try:
         module = _import_source(source) if source else None

@@ -1,12 +1,15 @@
 """Env worker processes, one env each, that the stages of a run borrow in turn."""
 
+import atexit
 import multiprocessing
 import os
+import signal
 import sys
 import tempfile
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from multiprocessing import resource_tracker
 from multiprocessing.connection import wait
 from types import ModuleType
 from typing import Any, Literal
@@ -41,9 +44,16 @@ def _light_children() -> Iterator[None]:
     limits = [name for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "LP_NUM_THREADS") if name not in os.environ]
     main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
     os.environ.update(dict.fromkeys(limits, "1"))
+    mask = None
+    if os.name == "posix":
+        # Workers inherit the mask, so Ctrl-C cannot break their start. Starting the tracker later would lift it.
+        resource_tracker.ensure_running()
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
     try:
         yield
     finally:
+        if mask is not None:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         sys.modules["__main__"] = main
         for name in limits:
             del os.environ[name]
@@ -63,6 +73,8 @@ class EnvPool:
         self._pending: set[int] = set()
         self._slots: list[list[Observation]] = []
         self._folder = tempfile.TemporaryDirectory(prefix="latentpilot-", ignore_cleanup_errors=True)
+        # Python waits for its children at exit, and they wait for their pipes to close.
+        atexit.register(self.close)
         try:
             self._start(workers or default_workers())
         except BaseException:
@@ -163,6 +175,7 @@ class EnvPool:
         )
 
     def close(self) -> None:
+        atexit.unregister(self.close)
         for pipe in self._pipes:
             with suppress(OSError):
                 pipe.close()

@@ -14,7 +14,7 @@ from ..cores import keep_freed_memory
 from ..errors import LatentpilotError
 from ..schema import Observation, Schema
 from .faults import Fault, FaultError
-from .make import make_env
+from .make import allow_headless, make_env
 from .player import Outcome, Player
 from .recipe import Recipe
 
@@ -44,7 +44,8 @@ def map_frames(path: str, schema: Schema) -> list[Observation]:
 class _Server:
     def __init__(self, recipe: Recipe, spec: bytes) -> None:
         self._id = recipe.id
-        # The spec comes from our own parent process, never from a file.
+        # The spec comes from our own parent process, never from a file. Reading it may import the env's package.
+        allow_headless()
         self.player = Player(make_env(recipe, pickle.loads(spec)), recipe)
         self.description = self.player.describe()
         self._with_state = False
