@@ -1,5 +1,4 @@
 import os
-import tarfile
 from pathlib import Path
 
 import pytest
@@ -29,11 +28,8 @@ def reach_run(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def real_tub(tmp_path_factory):
+def tub_archive():
     archive = Path(os.environ.get("LATENTPILOT_DATA", TESTS.parent.parent / "shared" / "data")) / "donkey-tub.tar.gz"
     if not archive.is_file():
         pytest.skip(f"{archive} is absent; LATENTPILOT_DATA names its folder")
-    folder = tmp_path_factory.mktemp("tub")
-    with tarfile.open(archive) as file:
-        file.extractall(folder, filter="data")
-    return folder / "tub"
+    return archive

@@ -59,8 +59,8 @@ def test_it_denoises(reach_run):
     assert Image.open(reach_run.picture).height > 3 * 32
 
 
-def test_real_frames_are_learned_and_corruptions_steady_them_under_new_light(tmp_path, real_tub):
-    dataset = Dataset(import_frames(real_tub, tmp_path / "tub", size=(48, 64)).dataset)
+def test_real_frames_are_learned_and_corruptions_steady_them_under_new_light(tmp_path, tub_archive):
+    dataset = Dataset(import_frames(tub_archive, tmp_path / "tub", size=(48, 64)).dataset)
     frames, moves = dataset.frames(range(950, 1000)), []
     for corruption in (1.0, 0.0):
         result = train_encoder(dataset, tmp_path / str(corruption), AeSettings(steps=400, corruption=corruption))

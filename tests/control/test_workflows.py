@@ -2,7 +2,6 @@ import csv
 import json
 import shutil
 
-import av
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -167,6 +166,7 @@ def test_env_options_follow_the_frames_into_the_agent(tmp_path, reach):
 
 
 def test_the_video_shows_the_first_episode(tmp_path, reach_run, reach):
+    av = pytest.importorskip("av")
     result = control.evaluate(reach_run.agent, env=reach, episodes=1, video=tmp_path / "play.mp4")
     with av.open(result.video) as container:
         frames = [frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)]

@@ -1,5 +1,4 @@
 import json
-import os
 import shutil
 import signal
 import subprocess
@@ -17,7 +16,6 @@ from PIL import Image
 from latentpilot.data import Dataset, DatasetWriter, LatentpilotError, import_frames
 from latentpilot.data.importers import archive
 
-REAL_TUB = Path(os.environ.get("LATENTPILOT_DATA", Path(__file__).parents[3] / "shared/data")) / "donkey-tub.tar.gz"
 INPUTS = {"cam/image_array": "image_array", "user/angle": "float", "user/throttle": "float", "user/mode": "str"}
 
 
@@ -286,11 +284,10 @@ def test_torch_is_not_imported():
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
-@pytest.mark.skipif(not REAL_TUB.exists(), reason="set LATENTPILOT_DATA to the folder that holds donkey-tub.tar.gz")
-def test_real_tub(out):
-    result = import_frames(REAL_TUB, out)
+def test_real_tub(out, tub_archive):
+    result = import_frames(tub_archive, out)
     assert (result.frames, result.episodes, result.skipped) == (1000, 1, 0)
-    with tarfile.open(REAL_TUB) as packed:
+    with tarfile.open(tub_archive) as packed:
         last = packed.extractfile("tub/images/999_cam_image_array_.jpg")
         assert last is not None
         assert_array_equal(Dataset(out).frames([999])[0], np.array(Image.open(last)))
