@@ -31,6 +31,8 @@ from .settings import AeSettings
 from .store import Encoders, encoders_for, save_encoders
 
 _DEFAULT_MINUTES = 1.0
+# A batch of 16 cannot keep more of them busy.
+_MOST_THREADS = 8
 _WARM_UP_STEPS = 20
 _WEIGHT_DECAY = 0.05
 # Measuring the latents and writing the files takes about as long as this many steps.
@@ -78,7 +80,7 @@ def train_encoder(
         _check_start(encoder, settings)
     keep_freed_memory()
     encoders, rows, steps = {}, [], 0
-    with torch_threads(min(torch.get_num_threads(), usable_cores())):
+    with torch_threads(min(torch.get_num_threads(), usable_cores(), _MOST_THREADS)):
         for position, key in enumerate(keys):
             share = Budget(settings.steps, budget.seconds_left / (len(keys) - position))
             trainer = _Trainer(dataset, key, settings, earlier.get(key), seed, pick_device(device))

@@ -47,6 +47,7 @@ def run(
     max_episode_steps: o.MaxEpisodeSteps = None,
     workers: o.Workers = None,
     latent_dim: o.LatentDim = None,
+    key: o.Key = None,
     crop: o.Crop = None,
     size: o.Size = None,
     seed: o.Seed = 0,
@@ -65,6 +66,7 @@ def run(
             workers=workers,
             frames=frames,
             latent_dim=latent_dim,
+            key=key,
             crop=crop,
             size=size,
         )

@@ -9,7 +9,7 @@ import msgspec
 from ..ae.encoder import Encoder
 from ..ae.store import load_encoders, read_tensors, save_encoders, write_tensors
 from ..data.errors import LatentpilotError
-from ..data.files import PathLike, atomic
+from ..data.files import Contents, PathLike, atomic
 from ..data.stored import Count, Natural, Record, dump_header, parse_header
 from .agent import Agent, Interface
 from .policy import Head, Policy
@@ -22,7 +22,7 @@ HEADER = "agent.json"
 ENCODER = "encoder.safetensors"
 MODEL = "model.zip"
 CURVE = "curve.png"
-AGENT_FILES = (POLICY, HEADER, ENCODER, MODEL, CURVE, "progress.csv", "events.out.tfevents.*")
+AGENT_FILES = Contents(HEADER, POLICY, (ENCODER, MODEL, CURVE, "progress.csv", "events.out.tfevents.*"))
 
 
 class _Header(Record, frozen=True):

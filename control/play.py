@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from ..data.budget import Budget
+from ..data.budget import Budget, stop_requested
 from ..data.envs.player import Episode
 from ..data.envs.pool import EnvPool
 from ..data.envs.worker import Reply
@@ -31,9 +31,11 @@ def play(
     budget: Budget,
     progress: Progress | None = None,
     watchers: Sequence[Watcher] = (),
+    overtime: float = 0.0,
 ) -> list[Episode]:
     """One episode per seed, in order. If the budget runs out, only the unbroken run of first ones is returned.
 
+    The first episode may take `overtime` seconds more.
     Each decision is made alone, as in `Agent.act`, so the number of workers does not change it.
     """
     pilots = agent.pilots(pool)
@@ -51,7 +53,7 @@ def play(
 
     for worker in range(len(pool)):
         start_next(worker)
-    while playing and not budget.over():
+    while playing and not stop_requested() and budget.seconds_left + (0 if 0 in finished else overtime) > 0:
         for worker in pool.ready(playing):
             reply = pool.receive(worker)
             choice = pilots[worker].act(reply.view.observation)

@@ -13,6 +13,7 @@ import msgspec
 from ..data.envs.recipe import Recipe
 from ..data.errors import LatentpilotError
 from ..data.files import PathLike
+from ..data.progress import say
 from .settings import Settings
 
 # Dotted names to values, such as {"sac.gamma": 0.99}. Nested tables work too.
@@ -35,6 +36,20 @@ def resolve(
         return msgspec.convert(tree, Settings, strict=False)
     except msgspec.ValidationError as error:
         raise LatentpilotError(_explain(str(error))) from error
+
+
+def resolve_after(
+    recorded: Recipe | None, env: str, config: PathLike | None, overrides: Overrides | None, **flags: Any
+) -> Settings:
+    """Resolve for a stage that follows a recording. If that was of the same env, its options carry over, and say so."""
+    fresh = resolve(env, config, overrides, **flags)
+    if recorded is None or recorded.id != env:
+        return fresh
+    settings = resolve(env, config, overrides, recorded, **flags)
+    ours, usual = (msgspec.structs.asdict(each.env) for each in (settings, fresh))
+    if carried := [f"env.{name}={value}" for name, value in ours.items() if value != usual[name]]:
+        say(f"As when the frames were recorded: {', '.join(carried)}")
+    return settings
 
 
 def _presets(env: str) -> list[dict[str, Any]]:

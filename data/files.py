@@ -3,9 +3,10 @@
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 from .budget import stop_requested
 from .errors import LatentpilotError
@@ -52,21 +53,30 @@ def check_file_free(path: Path, force: bool) -> None:
     tempfile.TemporaryFile(dir=path.parent).close()
 
 
+class Contents(NamedTuple):
+    """Globs of what latentpilot writes into a kind of folder."""
+
+    # Written first, so that even a killed command's folder is known as ours.
+    marker: str
+    # Present once the folder is of use.
+    result: str
+    others: tuple[str, ...] = ()
+
+
 class OutputFolder:
     """A folder for a command's result. With `force`, the old result stays until the new one is whole.
 
-    `ours` lists the globs of what latentpilot writes there, the first being the sign of a result. Nothing else is
-    ever removed. Write into `path`. After the block `path` is where the result lies: the folder itself, unless a
-    replacement was cut short and so was left beside it.
+    Only what `contents` lists is ever removed. Write into `path`. After the block `path` is where the result lies:
+    the folder itself, unless a replacement was cut short and so was left beside it.
     """
 
-    def __init__(self, folder: PathLike, ours: Sequence[str], force: bool) -> None:
+    def __init__(self, folder: PathLike, contents: Contents, force: bool) -> None:
         self.path = self._folder = Path(folder)
-        self._ours = ours
+        self._contents = contents
         if self.path.exists() and not self.path.is_dir():
             raise LatentpilotError(f"{folder} is a file. Give a folder name.")
         self._occupied = any(not entry.name.startswith(".") for entry in self.path.glob("*"))
-        if self._occupied and not any(self.path.glob(ours[0])):
+        if self._occupied and not any(self.path.glob(contents.marker)):
             raise LatentpilotError(f"{folder} already exists and holds other files. Choose a new or empty folder.")
         if self._occupied and not force:
             raise LatentpilotError(f"{folder} already exists. Choose another name, or replace it with --force.")
@@ -80,7 +90,7 @@ class OutputFolder:
         return self
 
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
-        if not any(self.path.glob(self._ours[0])):
+        if not any(self.path.glob(self._contents.result)):
             self._remove_ours(self.path)
             if self._made and not any(self.path.iterdir()):
                 self.path.rmdir()
@@ -92,6 +102,6 @@ class OutputFolder:
             self.path = self._folder
 
     def _remove_ours(self, folder: Path) -> None:
-        for pattern in self._ours:
+        for pattern in (self._contents.result, *self._contents.others, self._contents.marker):
             for entry in list(folder.glob(pattern)):
                 entry.unlink()

@@ -8,6 +8,7 @@ from isal import isal_zlib
 from numpy.typing import NDArray
 
 from .envs.recipe import Recipe
+from .files import Contents
 from .spec import FrameSpec
 from .stored import Record
 
@@ -15,7 +16,7 @@ KIND = "dataset"
 VERSION = 1
 HEADER = "latentpilot"
 SHARDS = "shard-*.h5"
-DATASET_FILES = (SHARDS,)
+DATASET_FILES = Contents(marker=SHARDS, result=SHARDS)
 
 
 class ShardHeader(Record, frozen=True):

@@ -167,7 +167,7 @@ class Session(BaseCallback):
         elif (self._logs.recent_return() or 0.0) >= self._kept_training_return:
             # With no time to evaluate, the training return is the best evidence that there is.
             self._keep(policy, None)
-        if last and not (self._longest or self._pool.time_limit or stop_requested()):
+        if last and not (self._pool.episodes or self._pool.time_limit or stop_requested()):
             raise never_ends(self._pool, max(steps, self.env.env_steps) // len(self._pool))
 
     def _keep(self, policy: Policy, score: float | None) -> None:

@@ -7,7 +7,7 @@ from ...data.envs.checks import check_start
 from ...data.envs.pool import EnvPool
 from ...data.files import OutputFolder, PathLike
 from ...data.shard import DATASET_FILES
-from ..resolve import Overrides, resolve
+from ..resolve import Overrides, resolve, resolve_after
 
 
 @stop_gently()
@@ -25,18 +25,17 @@ def collect(
     settings: Overrides | None = None,
 ) -> Collected:
     """Record frames from `env`, exploring at random or playing `agent`."""
-    stored, player = None, None
+    flags, player = {"frames": frames}, None
     if not append:
         OutputFolder(out, DATASET_FILES, force)
-    elif (earlier := Dataset(out).recipe) and earlier.id == env:
-        stored = earlier
     if agent is not None:
         # Random collection never pays for importing torch.
         from ..agent_files import load_agent
 
         player = load_agent(agent, device)
-        stored = player.interface.recipe
-    chosen = resolve(env, config, settings, stored, collect={"frames": frames})
+        chosen = resolve(env, config, settings, player.interface.recipe, collect=flags)
+    else:
+        chosen = resolve_after(Dataset(out).recipe if append else None, env, config, settings, collect=flags)
     with EnvPool(chosen.env, chosen.workers) as pool:
         actors = player.pilots(pool) if player else None
         if chosen.checks:

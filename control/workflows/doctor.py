@@ -8,7 +8,7 @@ from ...data.envs.checks import examine
 from ...data.envs.faults import Fault
 from ...data.envs.pool import EnvPool
 from ...data.files import PathLike
-from ..resolve import Overrides, resolve
+from ..resolve import Overrides, resolve_after
 
 if TYPE_CHECKING:
     from ...ae.store import Encoders
@@ -39,8 +39,8 @@ def doctor(
         # Without an encoder, torch is never imported.
         from .train_agent import recipe_behind
 
-        stored = recipe_behind(encoder, env)
-    chosen = resolve(env, config, settings, stored)
+        stored = recipe_behind(encoder)
+    chosen = resolve_after(stored, env, config, settings)
     with EnvPool(chosen.env, chosen.workers or 1) as pool:
         found = examine(pool, seed)
     if encoder is not None:

@@ -66,13 +66,20 @@ def evaluate(
 
 
 def evaluate_on(
-    pool: EnvPool, agent: Agent, episodes: int, seed: int, budget: Budget, video: PathLike | None, force: bool
+    pool: EnvPool,
+    agent: Agent,
+    episodes: int,
+    seed: int,
+    budget: Budget,
+    video: PathLike | None,
+    force: bool,
+    overtime: float = 0.0,
 ) -> Evaluation:
     """Evaluate in a borrowed pool."""
-    image_use, path = ImageUse(agent), None if video is None or budget.over() else Path(video)
+    image_use, path = ImageUse(agent), None if video is None or stop_requested() else Path(video)
     with Progress("evaluate") as progress, ExitStack() as stack:
         watchers = [image_use.watch, *([stack.enter_context(film(path, pool, agent, force))] if path else [])]
-        played = play(pool, agent, range(seed, seed + episodes), budget, progress, watchers)
+        played = play(pool, agent, range(seed, seed + episodes), budget, progress, watchers, overtime)
     returns = [episode.total_reward for episode in played]
     successes = [episode.success for episode in played]
     return Evaluation(

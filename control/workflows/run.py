@@ -22,7 +22,7 @@ from ...data.files import OutputFolder, PathLike, check_file_free
 from ...data.shard import DATASET_FILES
 from ..agent_files import AGENT_FILES, load_agent
 from ..learning.algorithms import choose_algorithm
-from ..resolve import Overrides, resolve
+from ..resolve import Overrides, resolve_after
 from ..settings import Settings
 from ..video import check_video
 from .evaluate import evaluate_on
@@ -80,9 +80,9 @@ def run(
     if dataset is not None and encoder is not None:
         raise LatentpilotError("An encoder needs no dataset. Give one of --dataset and --encoder.")
     frames = Dataset(dataset) if dataset is not None else None
-    stored = recipe_behind(encoder, env) if encoder is not None else frames.recipe if frames else None
+    stored = recipe_behind(encoder) if encoder is not None else frames.recipe if frames else None
     flags = {"algo": algo, "steps": steps, "minutes": minutes, "eval_episodes": episodes}
-    chosen = resolve(env, config, settings, stored if stored and stored.id == env else None, agent=flags)
+    chosen = resolve_after(stored, env, config, settings, agent=flags)
     budget, folder = agent_budget(chosen.agent), Path(out) if out is not None else _new_folder(env)
     # Every output is checked now, so that no stage's work is lost to a later one's refusal.
     output = OutputFolder(folder / "agent", AGENT_FILES, force)
@@ -104,8 +104,11 @@ def run(
         if encoder is not None and not stop_requested():
             rest = Budget(chosen.agent.steps and max(1, chosen.agent.steps - result.env_steps), budget.seconds_left)
             trained, count = train_on(pool, encoder, output, chosen, rest, seed, device, later_evaluations=1)
-            closing = Budget(seconds=budget.seconds_left)
-            scored = evaluate_on(pool, load_agent(trained.agent), episodes or count, seed, closing, video, force)
+            # Better a little late than with no score at all.
+            closing, overtime = Budget(seconds=max(0.0, budget.seconds_left)), 5 + 0.05 * budget.seconds
+            scored = evaluate_on(
+                pool, load_agent(trained.agent), episodes or count, seed, closing, video, force, overtime
+            )
             shared = ("mean_return", "std_return", "success_rate", "uses_images", "video")
             result = replace(
                 result,
@@ -135,7 +138,11 @@ def _learn_to_see(
         seconds = settings.run.collect_share * budget.seconds if math.isfinite(budget.seconds) else None
         collected = record(pool, folder / "dataset", count, seconds=seconds, seed=seed, force=force)
         frames, result = Dataset(collected.dataset), Run(dataset=collected.dataset)
-    frames.check_cameras(pool.schema.cameras, pool.recipe.id)
+    cameras = pool.schema.cameras
+    if len(cameras) == len(frames.cameras) == 1:
+        # A lone camera's name does not matter: imported frames cannot know what the env calls it.
+        cameras = dict(zip(frames.cameras, cameras.values(), strict=True))
+    frames.check_cameras(cameras, pool.recipe.id)
     result = replace(result, env_steps=pool.env_steps)
     if stop_requested():
         return result

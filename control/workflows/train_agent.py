@@ -15,7 +15,7 @@ from ...data.envs.recipe import Recipe
 from ...data.files import OutputFolder, PathLike
 from ..agent_files import AGENT_FILES, CURVE
 from ..learning.session import Session
-from ..resolve import Overrides, resolve
+from ..resolve import Overrides, resolve_after
 from ..settings import AgentSettings, Settings
 
 _DEFAULT_MINUTES = 5.0
@@ -40,11 +40,10 @@ def agent_budget(settings: AgentSettings) -> Budget:
     return Budget.of(settings.steps, settings.minutes or (None if settings.steps else _DEFAULT_MINUTES))
 
 
-def recipe_behind(encoder: Encoders, env: str) -> Recipe | None:
-    """How `env` was played to record the encoder's frames, if that is where they came from."""
+def recipe_behind(encoder: Encoders) -> Recipe | None:
+    """How an env was played to record the encoder's frames, if they came from one."""
     first = next(iter(encoder.values())) if isinstance(encoder, Mapping) else encoder
-    recipe = (first if isinstance(first, Encoder) else next(iter(load_encoders(first).values()))).info.recipe
-    return recipe if recipe and recipe.id == env else None
+    return (first if isinstance(first, Encoder) else next(iter(load_encoders(first).values()))).info.recipe
 
 
 @stop_gently()
@@ -64,7 +63,7 @@ def train_agent(
 ) -> TrainedAgent:
     """Train an agent on a frozen encoder's latents. With neither `steps` nor `minutes`, it takes five minutes."""
     flags = {"algo": algo, "steps": steps, "minutes": minutes}
-    chosen = resolve(env, config, settings, recipe_behind(encoder, env), agent=flags)
+    chosen = resolve_after(recipe_behind(encoder), env, config, settings, agent=flags)
     budget, output = agent_budget(chosen.agent), OutputFolder(out, AGENT_FILES, force)
     with EnvPool(chosen.env, chosen.workers) as pool:
         if chosen.checks:

@@ -67,7 +67,7 @@ class EnvPool:
 
     def __init__(self, recipe: Recipe, workers: int | None = None) -> None:
         self.recipe = recipe
-        self.env_steps = 0
+        self.env_steps = self.episodes = 0
         self._pipes: list[Any] = []
         self._processes: list[Any] = []
         self._pending: set[int] = set()
@@ -120,6 +120,7 @@ class EnvPool:
     def receive(self, index: int) -> Reply:
         reply: Reply = self._answer(index)
         self.env_steps += reply.outcome.steps
+        self.episodes += reply.outcome.episode is not None
         for view, frames in zip((reply.view, reply.last), self._slots[index], strict=True):
             if view is not None:
                 view.observation.update(frames)

@@ -158,11 +158,22 @@ def test_collect_plays_an_agent(tmp_path, reach_run, reach):
     )
 
 
-def test_env_options_follow_the_frames_into_the_agent(tmp_path, reach):
+def test_env_options_follow_the_frames_into_the_agent(tmp_path, reach, capsys):
     control.collect(reach, tmp_path / "frames", frames=50, settings={"env.args.size": 24, "workers": 1})
     control.train_ae(tmp_path / "frames", tmp_path / "encoder", steps=2)
     control.train_agent(reach, tmp_path / "encoder", tmp_path / "agent", steps=40, settings=QUICK)
     assert control.load_agent(tmp_path / "agent").interface.recipe.args == {"size": 24}
+    assert "env.args={'size': 24}" in capsys.readouterr().err
+
+
+def test_a_run_that_is_out_of_time_still_gives_a_score(tmp_path, reach):
+    assert control.run(reach, tmp_path, minutes=0.001, settings=QUICK).mean_return < 0
+
+
+def test_force_replaces_a_folder_that_a_killed_run_left(tmp_path, reach_run, reach):
+    shutil.copy(reach_run.agent / "agent.json", tmp_path)
+    control.train_agent(reach, reach_run.encoder, tmp_path, steps=40, force=True, settings=QUICK)
+    assert control.load_agent(tmp_path).policy.is_finite()
 
 
 def test_the_video_shows_the_first_episode(tmp_path, reach_run, reach):
