@@ -25,8 +25,11 @@ from ..settings import Settings
 from ..vec_encode import VecEncode
 from .algorithms import build_model, greedy_policy
 from .logs import Logs
+from .sac import FastSAC
 
 _LOG_ROWS = 200
+# A small budget must not all go to random play.
+_MOST_WARM_UP = 0.2
 # Shares of a time budget: what one evaluation should cost, and the most that is kept back for the last ones.
 _EVALUATION_SHARE = 0.03
 _MOST_RESERVED = 0.3
@@ -128,6 +131,8 @@ class Session(BaseCallback):
         """What need not be done at every step."""
         final = self._settings.final_rate
         self._algorithm.lr_schedule = ConstantSchedule(self._rate * min(1.0, final + 2 * (1 - final) * (1 - used)))
+        if used >= _MOST_WARM_UP and isinstance(self._algorithm, FastSAC):
+            self._algorithm.learning_starts = min(self._algorithm.learning_starts, self.num_timesteps)
         self._longest = max([self._longest, *(episode.length for episode in self._logs.recent())])
         rounds = math.ceil(self.episodes_per_evaluation() / len(self._pool))
         wanted = (1 + self._later) * rounds * self._round_seconds()

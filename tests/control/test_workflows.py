@@ -220,3 +220,8 @@ def test_the_whole_pipeline_learns_on_cuda(tmp_path, reach):
     frames = Dataset(result.dataset).frames(range(50))
     on_cpu, on_gpu = (load_encoder(result.encoder, device=device).encode(frames) for device in ("cpu", "cuda"))
     np.testing.assert_allclose(on_gpu, on_cpu, atol=0.05)
+
+
+def test_a_long_warm_up_leaves_a_small_budget_time_to_learn(tmp_path, reach_run, reach):
+    control.train_agent(reach, reach_run.encoder, tmp_path, steps=300, settings=QUICK | {"sac.learning_starts": 5000})
+    assert SAC.load(tmp_path / "model.zip")._n_updates > 50
