@@ -161,10 +161,10 @@ class _Trainer:
 
     def train(self, budget: Budget) -> int:
         step = Graphed(self._step, self._rate.device)
-        begun, checks, score = budget.elapsed, 0, ""
+        begun, count, checks, score = budget.elapsed, 0, 0, ""
         with Progress("train-ae") as progress:
             for count, batch in enumerate(self._batches(), 1):
-                used = budget.used(count - 1 + 1e-9)
+                used = budget.used(count - 1)
                 self._ramp.fill_(min(1, 2 * used))
                 self._rate.fill_(self._settings.learning_rate * min(count / _WARM_UP_STEPS, 1, 1.5 * (1 - used)))
                 self._clean.copy_(self._feed[batch])

@@ -8,7 +8,6 @@ from typing import Any, cast
 
 import h5py
 import numpy as np
-from isal import isal_zlib
 from numpy.typing import ArrayLike, NDArray
 
 from .errors import LatentpilotError
@@ -25,7 +24,7 @@ _OPEN_SHARDS = 64
 def _reading(path: Path) -> Iterator[None]:
     try:
         yield
-    except (OSError, KeyError, ValueError, RuntimeError, isal_zlib.error) as error:
+    except (OSError, KeyError, ValueError, RuntimeError) as error:
         raise LatentpilotError(
             f"{path} is damaged ({error}). Copy it again, or move it away to use the rest of the dataset."
         ) from error

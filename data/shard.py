@@ -38,4 +38,8 @@ def deflate(frame: NDArray[Any]) -> bytes:
 
 
 def inflate(chunk: bytes, into: NDArray[Any]) -> None:
-    into.reshape(-1)[:] = np.frombuffer(isal_zlib.decompress(chunk, bufsize=into.nbytes), into.dtype)
+    try:
+        raw = isal_zlib.decompress(chunk, bufsize=into.nbytes)
+    except isal_zlib.error as error:  # pyright: ignore[reportGeneralTypeIssues]
+        raise ValueError(error) from error
+    into.reshape(-1)[:] = np.frombuffer(raw, into.dtype)

@@ -104,7 +104,7 @@ def infer_spec(shape: tuple[int, ...], dtype: DTypeLike, layout: Layout | None =
 
     uint8 frames span 0..255. The range of any other dtype is a placeholder until `DatasetWriter` measures it.
     """
-    layouts = [layout] if layout and len(layout) == len(shape) else _layouts(shape)
+    layouts: list[Layout] = [layout] if layout and len(layout) == len(shape) else _layouts(shape)
     if not layouts:
         return None
     if len(layouts) > 1:

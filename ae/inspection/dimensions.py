@@ -35,7 +35,7 @@ def effects(sample: Sample) -> NDArray[np.float64]:
     dims = range(len(sample.alive))
     rows = sample.spread(int(np.clip(_DECODED // (2 * len(dims)), 1, 4)))
     ends = ([traverse(sample, row, dim, 2) for row in rows] for dim in dims)
-    return np.sqrt([np.mean([float((high - low).square().mean()) for low, high in pairs]) for pairs in ends])
+    return np.sqrt(np.array([[float((high - low).square().mean()) for low, high in pairs] for pairs in ends]).mean(1))
 
 
 def ranked(effect: NDArray[np.float64]) -> Indices:

@@ -2,7 +2,6 @@ import copy
 import subprocess
 import sys
 
-import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -11,6 +10,7 @@ from stable_baselines3 import PPO
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.vec_env import DummyVecEnv
 from torch import nn
+from toy_envs import Signs
 
 from latentpilot.control.learning.ppo import FastPPO
 
@@ -20,30 +20,6 @@ SPACES = {
     "multi-discrete": spaces.MultiDiscrete([2, 4]),
     "multi-binary": spaces.MultiBinary(2),
 }
-
-
-class Signs(gym.Env):
-    """Pays 1 if the action's first number is positive exactly when the observation's is."""
-
-    observation_space = spaces.Box(-1, 1, (5,))
-
-    def __init__(self, action_space):
-        self.action_space = action_space
-
-    def reset(self, *, seed=None, options=None):
-        super().reset(seed=seed)
-        self.steps = 0
-        return self.observe(), {}
-
-    def observe(self):
-        self.state = self.np_random.uniform(-1, 1, 5).astype(np.float32)
-        return self.state
-
-    def step(self, action):
-        assert action in self.action_space
-        self.steps += 1
-        reward = float((np.ravel(action)[0] > 0) == (self.state[0] > 0))
-        return self.observe(), reward, self.np_random.random() < 0.1, self.steps == 7, {}
 
 
 @pytest.fixture(autouse=True)

@@ -11,30 +11,9 @@ from stable_baselines3 import SAC
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 from torch import nn
+from toy_envs import Echo
 
 from latentpilot.control.learning.sac import FastSAC
-
-
-class Echo(gym.Env):
-    """Pays for repeating the first two observed numbers, doubled. Episodes both terminate and truncate."""
-
-    observation_space = spaces.Box(-1, 1, (5,))
-    action_space = spaces.Box(-2, 2, (2,))
-
-    def reset(self, *, seed=None, options=None):
-        super().reset(seed=seed)
-        self.steps = 0
-        return self.observe(), {}
-
-    def observe(self):
-        self.state = self.np_random.uniform(-0.8, 0.8, 5).astype(np.float32)
-        return self.state
-
-    def step(self, action):
-        assert action in self.action_space
-        self.steps += 1
-        reward = -float(np.abs(action - 2 * self.state[:2]).mean())
-        return self.observe(), reward, self.np_random.random() < 0.1, self.steps == 7, {}
 
 
 @pytest.fixture(autouse=True)
