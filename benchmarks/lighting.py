@@ -23,7 +23,7 @@ def relit(light):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("agent")
-    parser.add_argument("--episodes", type=int, default=20)
+    parser.add_argument("--episodes", type=int, default=12)
     args = parser.parse_args()
     usual = evaluate(args.agent, args.episodes)
     print(f"usual light: {score(usual)}", flush=True)

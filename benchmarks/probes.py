@@ -48,7 +48,7 @@ TASKS = {
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
-parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2])
+parser.add_argument("--seeds", type=int, nargs="*", default=[1, 2], help="none only collects the frames")
 parser.add_argument("--out", type=Path, default=Path("runs/benchmarks"))
 parser.add_argument("--set", action="append", default=[], help="passed to train-ae, such as ae.keypoints=0")
 args = parser.parse_args()
