@@ -15,10 +15,10 @@ args = parser.parse_args()
 for source in ("swingup", "balance"):
     folder, common = args.out / f"transfer-{source}", ["--seed", args.seed, "--force"]
     frames, encoder, agent = folder / "dataset", folder / "encoder.safetensors", folder / "agent"
-    collected = latentpilot("collect", ENV.format(source), "--frames", 2000, "--out", frames, *common)
-    latentpilot("train-ae", frames, "--steps", 1000, "--out", encoder, *common)
+    collected = latentpilot("collect", ENV.format(source), "--frames", 4000, "--out", frames, *common)
+    latentpilot("train-ae", frames, "--steps", 1500, "--out", encoder, *common)
     trained = latentpilot(
-        "train-agent", ENV.format("swingup"), "--encoder", encoder, "--steps", 56_000, "--out", agent, *common
+        "train-agent", ENV.format("swingup"), "--encoder", encoder, "--steps", 200_000, "--out", agent, *common
     )
     steps = collected["env_steps"] + trained["env_steps"]
     print(f"encoder from {source}: {score(evaluate(agent, 12))}; {steps:,} env steps", flush=True)

@@ -92,7 +92,8 @@ def _fill(pool: EnvPool, folder: Path, budget: Budget, actors: Sequence[Actor] |
                 episodes[index] = next(numbers)
             waiting[index] = view, pool.actions.to_env(choice)
             progress.update(budget.used(writer.frames), f"{writer.frames:,} frames, {writer.episodes:,} episodes")
-            if writer.frames and budget.over(writer.frames):
+            # However little time there is, an encoder needs one frame to learn from and one to check on.
+            if writer.frames >= min(2, budget.steps) and budget.over(writer.frames):
                 break
     for index in range(len(pool)):
         pool.receive(index)
