@@ -51,7 +51,7 @@ def command(*words: object) -> str:
 
 def scores(result: Any) -> list[str]:
     if result.mean_return is None:
-        return ["No evaluation episode had time to finish."]
+        return ["No evaluation episode had time to finish. Allow more time, or shorten them with --max-episode-steps."]
     lines = [f"Return {result.mean_return:.1f} ± {result.std_return:.1f} over {len(result.returns)} episodes."]
     if result.success_rate is not None:
         lines.append(f"Success in {result.success_rate:.0%} of them.")

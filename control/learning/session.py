@@ -34,6 +34,8 @@ _MOST_WARM_UP = 0.2
 _EVALUATION_SHARE = 0.03
 _MOST_RESERVED = 0.3
 _WRITING_SECONDS = 1.0
+# If the time is up and no episode has ever ended, this many steps show that it was not for lack of time.
+_SUSPECT_STEPS = 1000
 
 
 class Session(BaseCallback):
@@ -172,8 +174,13 @@ class Session(BaseCallback):
         elif (self._logs.recent_return() or 0.0) >= self._kept_training_return:
             # With no time to evaluate, the training return is the best evidence that there is.
             self._keep(policy, None)
-        if last and not (self._pool.episodes or self._pool.time_limit or stop_requested()):
-            raise never_ends(self._pool, max(steps, self.env.env_steps) // len(self._pool))
+        unbroken = max(steps, self.env.env_steps // self._settings.evaluations) // len(self._pool)
+        if (
+            last
+            and unbroken > _SUSPECT_STEPS
+            and not (self._pool.episodes or self._pool.time_limit or stop_requested())
+        ):
+            raise never_ends(self._pool, unbroken)
 
     def _keep(self, policy: Policy, score: float | None) -> None:
         save_policy(self._folder, policy, self.env.env_steps)
