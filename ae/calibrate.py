@@ -1,6 +1,7 @@
 """What is measured from the frames: the scene before training, and the latents after it."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -30,8 +31,13 @@ def spread_over(indices: Indices, count: int) -> Indices:
     return indices[np.linspace(0, len(indices) - 1, min(count, len(indices))).astype(int)]
 
 
-def survey(images: Tensor) -> Scene:
+def survey(images: Tensor, depths: Sequence[int] = ()) -> Scene:
     """Tell a fixed camera from a moving one by how much of a typical image differs from the median one."""
+    images = images.clone()
+    for channel in depths:
+        missing = images[:, channel] == 0
+        usual = images[:, channel].masked_fill(missing, math.nan).nanmedian(0).values
+        images[:, channel] = torch.where(missing & (missing.float().mean(0) < 0.5), usual, images[:, channel])
     median, mean = images.median(0).values, images.mean(0)
     share = foreground(images - median, 1).mean((1, 2))
     fixed = bool(share.mean() < _FIXED_SHARE)
@@ -58,7 +64,8 @@ def psnr(model: Autoencoder, feed: Feed, indices: Indices, instead: Tensor | Non
     for batch in _batches(indices):
         images = feed[batch]
         rebuilt = model.decode(model.encode(images).latent).clamp(0, 1) if instead is None else instead
-        total += float((rebuilt - images).square().mean()) * len(batch)
+        read = ~model.holes(images)
+        total += float(((rebuilt - images) * read).square().sum() / read.sum().clamp(min=1)) * len(batch)
     return decibels(total / len(indices))
 
 

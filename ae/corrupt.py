@@ -66,8 +66,10 @@ def brightness(images: Tensor) -> Tensor:
 
 
 def colour(images: Tensor) -> Tensor:
-    faded = torch.lerp(images.mean(1, keepdim=True), images, _uniform(images, 0.7, 1.3))
-    return faded * _uniform(images, 0.85, 1.15, images.shape[1])
+    """Every frame of a stack gets the same tint."""
+    frames = images.unflatten(1, (-1, 1 if images.shape[1] % 3 else 3))
+    faded = torch.lerp(frames.mean(2, keepdim=True), frames, _uniform(images, 0.7, 1.3)[:, None])
+    return (faded * _uniform(images, 0.85, 1.15, frames.shape[2])[:, None]).flatten(1, 2)
 
 
 def cut_out(images: Tensor) -> Tensor:
@@ -107,7 +109,7 @@ class Corrupt(nn.Module):
         super().__init__()
         self._strength = strength
         self._all_lit = all(kind == "colour" for kind in kinds)
-        self.register_buffer("lit", torch.tensor([kind == "colour" for kind in kinds]).view(-1, 1, 1))
+        self.register_buffer("lit", torch.tensor([kind == "colour" for kind in kinds]).nonzero()[:, 0])
 
     def forward(self, clean: Tensor) -> Tensor:
         images = clean.clone()
@@ -115,10 +117,11 @@ class Corrupt(nn.Module):
         for (corruption, share, is_light), order in zip(CORRUPTIONS, orders, strict=True):
             # Fixed counts, so that no shape depends on the draw and a CUDA graph can hold the step.
             chosen = order[: math.ceil(share * self._strength * len(images))]
-            if len(chosen):
+            if len(chosen) and (len(self.lit) or not is_light):
                 part = images.index_select(0, chosen)
-                changed = corruption(part)
                 if is_light and not self._all_lit:
-                    changed = torch.where(self.lit, changed, part)
+                    changed = part.index_copy(1, self.lit, corruption(part.index_select(1, self.lit)))
+                else:
+                    changed = corruption(part)
                 images.index_copy_(0, chosen, changed)
         return images.clamp_(0, 1)

@@ -1,6 +1,7 @@
 """Batches of prepared frames from a dataset of any size, and the frames that are held out of them."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -29,19 +30,28 @@ def hold_out(episode: Indices, share: float, rng: np.random.Generator) -> tuple[
 
 
 class Feed:
-    """Reads frames when they are first asked for, and keeps as many as fit, shrunk, on the training device."""
+    """Reads frames when they are first asked for, and keeps as many as fit, shrunk, on the training device.
 
-    def __init__(self, dataset: Dataset, key: str, prepare: Prepare, cache_bytes: int) -> None:
-        self._dataset, self._key, self._prepare = dataset, key, prepare
-        self._chunk = max(1, _READ_BYTES // dataset.frames([0], key).nbytes)
+    Frames are numbered camera after camera.
+    """
+
+    def __init__(self, dataset: Dataset, keys: str | Sequence[str], prepare: Prepare, cache_bytes: int) -> None:
+        keys = [keys] if isinstance(keys, str) else keys
+        self._dataset, self._keys, self._prepare = dataset, keys, prepare
+        self._chunk = max(1, _READ_BYTES // dataset.frames([0], keys[0]).nbytes)
+        count = len(keys) * len(dataset)
         first = self._read(np.zeros(1, np.int64))
-        self._cache = first.new_empty(min(len(dataset), cache_bytes // first.nbytes), *first.shape[1:])
-        self._slot = np.full(len(dataset), -1)
+        self._cache = first.new_empty(min(count, cache_bytes // first.nbytes), *first.shape[1:])
+        self._slot = np.full(count, -1)
         self._used = 0
 
     def _read(self, indices: Indices) -> Tensor:
-        chunks = np.split(indices, range(self._chunk, len(indices), self._chunk))
-        images = [self._prepare.shrink(as_tensor(self._dataset.frames(chunk, self._key))) for chunk in chunks]
+        cameras, rows = np.divmod(indices, len(self._dataset))
+        cuts = np.union1d(np.arange(self._chunk, len(rows), self._chunk), np.flatnonzero(np.diff(cameras)) + 1)
+        images = [
+            self._prepare.shrink(as_tensor(self._dataset.frames(chunk, self._keys[camera])))
+            for chunk, camera in zip(np.split(rows, cuts), cameras[np.r_[0, cuts]], strict=True)
+        ]
         return torch.cat(images).to(self._prepare.low.device)
 
     def __getitem__(self, indices: Indices) -> Tensor:

@@ -33,6 +33,8 @@ def denoising_loss(model: Autoencoder, corrupted: Tensor, clean: Tensor, fixed_c
     points, dense = code.latent.tensor_split([2 * model.architecture.keypoints], 1)
     painted = model.paint_cells(torch.cat([points, dense + _LATENT_NOISE * torch.randn_like(dense)], 1))
     wanted = model.to_cells(change)
+    if model.architecture.depths:
+        painted = torch.where(model.to_cells(model.pad(model.holes(clean))), wanted, painted)
     loss = _LATENT_SIZE * dense.square().mean()
     mass = _objects(wanted * model.contrast) if fixed_camera else None
     if mass is None:

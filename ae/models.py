@@ -20,6 +20,8 @@ class Architecture(Record, frozen=True, tag="conv"):
     keypoints: Natural
     dense: Count
     width: Count
+    # Channels in which 0 means "no reading".
+    depths: tuple[Natural, ...] = ()
 
     @property
     def latent_dim(self) -> int:
@@ -53,6 +55,7 @@ class Autoencoder(nn.Module):
     contrast: Tensor
     cell_y: Tensor
     cell_x: Tensor
+    is_depth: Tensor
 
     def __init__(self, architecture: Architecture, channels: int, size: tuple[int, int]) -> None:
         super().__init__()
@@ -65,6 +68,8 @@ class Autoencoder(nn.Module):
         self._size, self._padding = size, [0, columns * patch - size[1], 0, rows * patch - size[0]]
         self.register_buffer("background", torch.zeros(channels, *size))
         self.register_buffer("contrast", torch.ones(()))
+        is_depth = torch.tensor([index in architecture.depths for index in range(channels)]).view(-1, 1, 1)
+        self.register_buffer("is_depth", is_depth, persistent=False)
         # Both axes share one unit, half of the longer side, so that distances between keypoints are true.
         self.cell = 2 / max(rows, columns)
         for name, cells in (("cell_y", rows), ("cell_x", columns)):
@@ -93,10 +98,20 @@ class Autoencoder(nn.Module):
         self.paint = nn.Sequential(nn.ReLU(inplace=True), *mix, nn.Conv2d(width, channels * patch**2, 1))
         self.to(memory_format=torch.channels_last)  # pyright: ignore[reportCallIssue]
 
+    def holes(self, images: Tensor) -> Tensor:
+        """Missing depth. Where there is usually no reading, as in the sky, its absence is scenery and not a hole."""
+        return (images == 0) & (self.is_depth & (self.background > 0))
+
+    def fill(self, images: Tensor) -> Tensor:
+        """Holes show the background, so that they do not look like things that move."""
+        return torch.where(self.holes(images), self.background, images) if self.architecture.depths else images
+
+    def pad(self, images: Tensor) -> Tensor:
+        return F.pad(images, self._padding) if any(self._padding) else images
+
     def change(self, images: Tensor) -> Tensor:
         """The change from the background, at about unit size and padded to whole cells."""
-        change = (images - self.background) / self.contrast
-        return F.pad(change, self._padding) if any(self._padding) else change
+        return self.pad((self.fill(images) - self.background) / self.contrast)
 
     def encode(self, images: Tensor) -> Code:
         return self.encode_change(self.change(images))

@@ -1,6 +1,7 @@
 """The autoencoder's optimiser."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -28,6 +29,16 @@ class Muon:
         self._weights = [(weight, torch.zeros_like(weight)) for weight in parameters if weight.ndim > 1]
         biases = [bias for bias in parameters if bias.ndim == 1]
         self._adam = torch.optim.Adam(biases, rate, betas=(0.9, 0.99), fused=True, capturable=rate.is_cuda)
+
+    def state(self) -> dict[str, Any]:
+        return {"momenta": [momentum for _, momentum in self._weights], "adam": self._adam.state_dict()["state"]}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        for (_, momentum), saved in zip(self._weights, state["momenta"], strict=True):
+            momentum.copy_(saved)
+        self._adam.load_state_dict(self._adam.state_dict() | {"state": state["adam"]})
+        # Loading copies the settings, and the rate must stay the caller's own tensor.
+        self._adam.param_groups[0]["lr"] = self._rate
 
     @torch.no_grad()
     def step(self) -> None:

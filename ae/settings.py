@@ -4,7 +4,7 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from ..data.spec import Crop, Size
+from ..data.spec import Crop, Kind, Size
 from ..data.stored import Count, Fraction, Natural, NonNegative, Positive, Record
 
 
@@ -17,6 +17,12 @@ class AeSettings(Record, frozen=True):
     key: str | None = None
     crop: Crop = (0, 0, 0, 0)
     size: Size | None = None
+    # By camera. These win over `crop` and `size`.
+    crops: dict[str, Crop] = {}  # noqa: RUF012 (msgspec copies it)
+    sizes: dict[str, Size] = {}  # noqa: RUF012
+    # What each channel holds, by camera, where the frames mislead.
+    kinds: dict[str, tuple[Kind, ...]] = {}  # noqa: RUF012
+    shared: bool = False
     steps: Count | None = None
     minutes: Positive | None = None
     width: Count = 32
@@ -28,3 +34,4 @@ class AeSettings(Record, frozen=True):
     warp_below: Natural = 3000
     validation: Fraction = 0.05
     cache_mb: Natural = 600
+    checkpoint_seconds: Positive = 20.0

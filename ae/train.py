@@ -1,42 +1,35 @@
 """Trains a denoising autoencoder for each camera of a dataset."""
 
-import copy
 import math
-from collections.abc import Iterator
+import zlib
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+import msgspec
 import numpy as np
 import torch
-from torch import Tensor
 
-from ..data.budget import Budget, stop_gently, stop_requested
+from ..data.budget import Budget, Interval, stop_gently, stop_requested
 from ..data.cores import keep_freed_memory, usable_cores
 from ..data.dataset import Dataset
 from ..data.errors import LatentpilotError
-from ..data.files import PathLike, check_file_free
-from ..data.progress import Progress
-from .calibrate import measure, psnr, spread_over, survey
-from .corrupt import Corrupt, warp
+from ..data.files import ENCODER_MARK, PathLike, check_file_free, locked
+from .cameras import chosen_cameras, group_cameras
 from .device import pick_device, torch_threads
-from .encoder import Encoder, EncoderInfo
-from .feed import Feed, Indices, hold_out
-from .graph import Graphed
-from .losses import denoising_loss
-from .models import Architecture, Autoencoder
-from .muon import Muon
+from .encoder import Encoder
 from .picture import save_rows
-from .prepare import Prepare
 from .settings import AeSettings
+from .snapshot import load_snapshot, save_snapshot
 from .store import Encoders, encoders_for, save_encoders
+from .trainer import Trainer
 
 _DEFAULT_MINUTES = 1.0
 # A batch of 16 cannot keep more of them busy.
 _MOST_THREADS = 8
-_WARM_UP_STEPS = 20
-_WEIGHT_DECAY = 0.05
-# Measuring the latents and writing the files takes about as long as this many steps.
-_CLOSING_STEPS = 50
+# What a resumed run may change.
+_FREE = "steps", "minutes", "learning_rate", "checkpoint_seconds", "cache_mb"
 
 
 @dataclass(frozen=True)
@@ -57,6 +50,16 @@ def picture_path(encoder: Path) -> Path:
     return encoder.with_name(f"{encoder.stem}.preview.png")
 
 
+def checkpoint_path(encoder: Path) -> Path:
+    return encoder.with_name(f"{encoder.name}.checkpoint")
+
+
+def unfinished_settings(out: PathLike) -> dict[str, Any]:
+    """The settings of a training into `out` that was cut short, if there is one."""
+    path = checkpoint_path(Path(out))
+    return load_snapshot(path)["settings"] if path.exists() else {}
+
+
 @stop_gently()
 def train_encoder(
     dataset: Dataset,
@@ -67,36 +70,104 @@ def train_encoder(
     seed: int = 0,
     device: str = "auto",
     force: bool = False,
+    resume: bool = False,
 ) -> TrainedEncoder:
-    """Train on `dataset`, from scratch or from `start`, and write the encoder with a picture of its work."""
+    """Train on `dataset`, from scratch or from `start`, and write the encoder with a picture of its work.
+
+    `resume` carries on from the last checkpoint, and the budget counts what was spent before it.
+    """
     settings, out = settings or AeSettings(), Path(out)
     budget = Budget.of(None, settings.minutes or (None if settings.steps else _DEFAULT_MINUTES))
-    check_file_free(out, force)
+    checkpoint = checkpoint_path(out)
+    check_file_free(out, force or resume, ENCODER_MARK)
     if len(dataset) < 2:
         raise LatentpilotError(f"{dataset} holds a single frame. Record more; a few thousand are usual.")
-    keys = [dataset.camera(settings.key)] if settings.key else list(dataset.cameras)
-    earlier = encoders_for({key: dataset.cameras[key] for key in keys}, start, str(dataset)) if start else {}
-    for encoder in earlier.values():
-        _check_start(encoder, settings)
     keep_freed_memory()
-    encoders, rows, steps = {}, [], 0
-    with torch_threads(min(torch.get_num_threads(), usable_cores(), _MOST_THREADS)):
-        for position, key in enumerate(keys):
-            share = Budget(settings.steps, budget.seconds_left / (len(keys) - position))
-            trainer = _Trainer(dataset, key, settings, earlier.get(key), seed, pick_device(device))
-            steps += trainer.train(share)
-            encoders[key] = trainer.finish()
-            rows += trainer.examples(encoders[key])
-    if stop_requested() and out.exists():
-        # A finished encoder is not replaced by an unfinished one.
-        out = out.with_name(f"{out.stem}.interrupted{out.suffix}")
-    save_encoders(out, encoders)
-    save_rows(picture_path(out), rows)
+    with locked(out), torch_threads(min(torch.get_num_threads(), usable_cores(), _MOST_THREADS)):
+        if checkpoint.exists() and not (resume or force):
+            raise LatentpilotError(f"Training {out} was cut short. Carry on with --resume, or start again with --force.")
+        if resume and out.exists() and not checkpoint.exists() and not force:
+            encoders = encoders_for({key: dataset.cameras[key] for key in chosen_cameras(dataset, settings)}, out, str(dataset))
+            return _summary(out, dataset, encoders, 0, budget)
+        job = _Job(dataset, settings, start, seed, checkpoint, budget)
+        if resume and checkpoint.exists():
+            job.restore(load_snapshot(checkpoint))
+        encoders, rows, steps = job.run(pick_device(device))
+        if stop_requested() and out.exists():
+            # An earlier encoder is not replaced by an unfinished one.
+            out = out.with_name(f"{out.stem}.interrupted{out.suffix}")
+        save_encoders(out, encoders)
+        save_rows(picture_path(out), rows)
+        if not stop_requested():
+            checkpoint.unlink(missing_ok=True)
+    return _summary(out, dataset, encoders, steps, budget)
+
+
+def _summary(out: Path, dataset: Dataset, encoders: Mapping[str, Encoder], steps: int, budget: Budget) -> TrainedEncoder:
     scores = np.mean([(e.info.statistics.val_psnr, e.info.statistics.mean_image_psnr) for e in encoders.values()], 0)
     env = dataset.recipe.id if dataset.recipe else None
     return TrainedEncoder(
         out, picture_path(out), env, float(scores[0]), float(scores[1]), steps, budget.elapsed, stop_requested()
     )
+
+
+class _Job:
+    """Trains each group of cameras in turn, and keeps one checkpoint for them all."""
+
+    def __init__(
+        self, dataset: Dataset, settings: AeSettings, start: Encoders | None, seed: int, path: Path, budget: Budget
+    ) -> None:
+        self._dataset, self._settings, self._path, self._budget = dataset, settings, path, budget
+        cameras = {key: dataset.cameras[key] for key in chosen_cameras(dataset, settings)}
+        self._starts = encoders_for(cameras, start, str(dataset)) if start else {}
+        for encoder in self._starts.values():
+            _check_start(encoder, settings)
+        self._groups = group_cameras(dataset, settings, self._starts)
+        ends = [zlib.crc32(dataset.frames([0, len(dataset) - 1], key).data) for key in cameras]
+        self._state: dict[str, Any] = {
+            "source": {"dataset": [len(dataset), *ends], "--from": bool(start)},
+            "settings": msgspec.json.decode(msgspec.json.encode(settings)),
+            "seed": seed,
+            "trainers": [],
+        }
+
+    def restore(self, state: dict[str, Any]) -> None:
+        for section in ("source", "settings"):
+            for name, value in self._state[section].items():
+                if name not in _FREE and state[section].get(name, value) != value:
+                    raise LatentpilotError(
+                        f"{self._path} is from a training with another {'ae.' * (section == 'settings')}{name}. "
+                        "Resume with the same one, or start again with --force."
+                    )
+        self._state = state | {"settings": self._state["settings"]}
+        self._budget.spend(state["seconds"])
+
+    def run(self, device: torch.device) -> tuple[dict[str, Encoder], list[tuple[str, torch.Tensor]], int]:
+        encoders, rows, steps, states = {}, [], 0, self._state["trainers"]
+        interval = Interval(self._settings.checkpoint_seconds)
+        for position, (keys, sources, spec) in enumerate(self._groups):
+            earlier = states[position] if position < len(states) else None
+            spent = earlier["seconds"] if earlier else 0.0
+            share = Budget(self._settings.steps, (self._budget.seconds_left + spent) / (len(self._groups) - position))
+            share.spend(spent)
+            start = self._starts.get(keys[0])
+            trainer = Trainer(self._dataset, sources, spec, self._settings, start, self._state["seed"], device)
+            if earlier:
+                trainer.restore(earlier)
+
+            def note(trainer: Trainer = trainer, share: Budget = share, position: int = position) -> None:
+                states[position : position + 1] = [trainer.state() | {"seconds": share.elapsed}]
+                if interval.due() or stop_requested():
+                    with interval:
+                        save_snapshot(self._path, self._state | {"seconds": self._budget.elapsed})
+
+            if position + 1 >= len(states) or not math.isfinite(self._budget.seconds):
+                trainer.train(share, note)
+            encoder = trainer.finish()
+            encoders |= dict.fromkeys(keys, encoder)
+            rows += trainer.examples(encoder)
+            steps += trainer.steps
+        return encoders, rows, steps
 
 
 def _check_start(encoder: Encoder, settings: AeSettings) -> None:
@@ -106,86 +177,5 @@ def _check_start(encoder: Encoder, settings: AeSettings) -> None:
     for name, value in (kept | {"crop": encoder.spec.crop, "size": encoder.spec.seen}).items():
         if getattr(settings, name) not in (value, getattr(defaults, name)):
             raise LatentpilotError(f"{encoder.name} has {name} {value}, and fine-tuning cannot change that.")
-
-
-def _architecture(settings: AeSettings, fixed_camera: bool) -> Architecture:
-    keypoints = settings.keypoints
-    if keypoints is None:
-        keypoints = settings.latent_dim // 4 if fixed_camera else 0
-    if 2 * keypoints >= settings.latent_dim:
-        raise LatentpilotError(f"{keypoints} keypoints need --latent-dim {2 * keypoints + 1} or more.")
-    return Architecture(keypoints, settings.latent_dim - 2 * keypoints, settings.width)
-
-
-class _Trainer:
-    """One camera's training."""
-
-    def __init__(
-        self, dataset: Dataset, key: str, settings: AeSettings, start: Encoder | None, seed: int, device: torch.device
-    ) -> None:
-        torch.manual_seed(seed)
-        self._settings, self._episode, self._recipe = settings, dataset.episode, dataset.recipe
-        self._rng = np.random.default_rng(seed)
-        self._spec = start.spec if start else dataset.cameras[key].viewed(settings.crop, settings.size)
-        self._feed = Feed(dataset, key, Prepare(self._spec).to(device), settings.cache_mb << 20)
-        self._train, self._held = hold_out(dataset.episode, settings.validation, self._rng)
-        self._scene = survey(self._feed[spread_over(self._train, 192)])
-        if start:
-            self._model = copy.deepcopy(start.model).requires_grad_(True)
-        else:
-            self._model = Autoencoder(
-                _architecture(settings, self._scene.fixed_camera), self._spec.hwc[2], self._spec.seen
-            )
-            self._model.contrast.copy_(self._scene.contrast)
-        self._model.background.copy_(self._scene.background)
-        self._model.to(device)
-        self._corrupt = Corrupt(self._spec.kinds, settings.corruption).to(device)
-        self._warp = not self._scene.fixed_camera and len(self._train) < settings.warp_below
-        self._rate, self._ramp = torch.zeros((), device=device), torch.zeros((), device=device)
-        self._optimiser = Muon(self._model.parameters(), self._rate, _WEIGHT_DECAY)
-        self._clean = self._feed[np.resize(self._train, settings.batch_size)]
-        self._loss = torch.zeros((), device=device)
-
-    def _batches(self) -> Iterator[Indices]:
-        size = self._settings.batch_size
-        while True:
-            yield from np.resize(self._rng.permutation(self._train), (math.ceil(len(self._train) / size), size))
-
-    def _step(self) -> None:
-        clean = warp(self._clean) if self._warp else self._clean
-        self._model.zero_grad()
-        loss = denoising_loss(self._model, self._corrupt(clean), clean, self._scene.fixed_camera, self._ramp)
-        loss.backward()
-        self._optimiser.step()
-        self._loss.copy_(loss.detach())
-
-    def train(self, budget: Budget) -> int:
-        step = Graphed(self._step, self._rate.device)
-        begun, count, checks, score = budget.elapsed, 0, 0, ""
-        with Progress("train-ae") as progress:
-            for count, batch in enumerate(self._batches(), 1):
-                used = budget.used(count - 1)
-                self._ramp.fill_(min(1, 2 * used))
-                self._rate.fill_(self._settings.learning_rate * min(count / _WARM_UP_STEPS, 1, 1.5 * (1 - used)))
-                self._clean.copy_(self._feed[batch])
-                step()
-                if used * 8 >= checks + 1:
-                    checks = math.floor(used * 8)
-                    score = f", held-out PSNR {psnr(self._model, self._feed, spread_over(self._held, 64)):.1f} dB"
-                closing = _CLOSING_STEPS * (budget.elapsed - begun) / count
-                done = budget.over(count) or (count > _WARM_UP_STEPS and budget.seconds_left < closing)
-                progress.update(1.0 if done and not stop_requested() else used, f"{count:,} steps{score}")
-                if done:
-                    break
-        if not self._loss.isfinite():
-            raise LatentpilotError("The autoencoder's loss is no longer a number. Try a lower ae.learning_rate.")
-        return count
-
-    def finish(self) -> Encoder:
-        statistics = measure(self._model, self._scene, self._feed, self._episode, self._train, self._held)
-        return Encoder(EncoderInfo(self._spec, self._model.architecture, statistics, self._recipe), self._model)
-
-    def examples(self, encoder: Encoder) -> list[tuple[str, Tensor]]:
-        clean = self._feed[spread_over(self._held, 8)]
-        corrupted = self._corrupt(clean)
-        return [("clean", clean), ("corrupted", corrupted), ("rebuilt", encoder.rebuild(encoder.embed(corrupted)))]
+    if settings.crops or settings.sizes or settings.kinds:
+        raise LatentpilotError(f"Fine-tuning keeps the crop, size and channel kinds of {encoder.name}.")

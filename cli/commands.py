@@ -7,10 +7,11 @@ import typer
 from typer import Argument, Option
 
 from .. import control, data
+from ..data.errors import LatentpilotError
 from . import options as o
 from .doctor import doctor
 from .inspect import inspect
-from .output import command, finish, minutes_left, reporting, scores
+from .output import command, finish, imitation_errors, minutes_left, reporting, resume_command, scores, time_split
 
 app = typer.Typer(
     help="Teach an agent to act from camera images: learn to see, then learn to act.",
@@ -38,14 +39,18 @@ def run(
     minutes: o.Minutes = None,
     steps: o.Steps = None,
     dataset: Annotated[Path | None, Option(help="Use these frames instead of collecting.")] = None,
-    encoder: Annotated[Path | None, Option(help="Use this encoder instead of training one.")] = None,
+    encoder: o.Encoders = None,
     frames: o.Frames = None,
     algo: o.Algo = None,
+    her: o.Her = False,
+    demos: o.Demos = None,
     episodes: Annotated[int | None, Option(min=1, help="Episodes in each evaluation. Default: up to 8.")] = None,
     video: o.Video = None,
     env_args: o.EnvArgs = None,
     max_episode_steps: o.MaxEpisodeSteps = None,
     workers: o.Workers = None,
+    observe: o.Observe = None,
+    ignore: o.Ignore = None,
     latent_dim: o.LatentDim = None,
     key: o.Key = None,
     crop: o.Crop = None,
@@ -55,6 +60,7 @@ def run(
     config: o.Config = None,
     sets: o.Sets = None,
     force: o.Force = False,
+    resume: o.Resume = False,
     as_json: o.Json = False,
 ) -> None:
     """Collect frames, train an encoder and an agent, and evaluate it. Five minutes unless told otherwise."""
@@ -69,13 +75,17 @@ def run(
             key=key,
             crop=crop,
             size=size,
+            observe=observe,
+            ignore=ignore,
         )
         result = control.run(
             env,
             out,
             dataset=dataset,
-            encoder=encoder,
+            encoder=o.encoders(encoder),
             algo=algo,
+            her=her or None,
+            demos=demos,
             steps=steps,
             minutes=minutes_left(minutes),
             episodes=episodes,
@@ -83,15 +93,16 @@ def run(
             seed=seed,
             device=device,
             force=force,
+            resume=resume,
             config=config,
             settings=settings,
         )
-    if result.agent:
-        lines = [f"Trained for {result.env_steps:,} env steps.", *scores(result)]
-        finish(result, as_json, lines, _evaluate_command(result.agent, env, "--episodes", 100, "--seed", 1000))
+    lines = [f"Trained for {result.env_steps:,} env steps.", time_split(result.time_split)] if result.agent else []
+    if result.agent and not result.interrupted:
+        following = _evaluate_command(result.agent, env, "--episodes", 100, "--seed", 1000)
+        finish(result, as_json, [*lines, *scores(result)], following)
     else:
-        given = ["--encoder", result.encoder] if result.encoder else ["--dataset", result.dataset or dataset]
-        finish(result, as_json, [], command("run", env, *given) if given[1] else None)
+        finish(result, as_json, lines, resume_command(*([] if out else ["--out", result.folder])))
 
 
 @app.command(
@@ -108,6 +119,8 @@ def collect(
     env_args: o.EnvArgs = None,
     max_episode_steps: o.MaxEpisodeSteps = None,
     workers: o.Workers = None,
+    observe: o.Observe = None,
+    ignore: o.Ignore = None,
     seed: o.Seed = 0,
     device: o.Device = "cpu",
     config: o.Config = None,
@@ -117,7 +130,7 @@ def collect(
 ) -> None:
     """Record an env's frames into a dataset."""
     with reporting(as_json):
-        settings = o.settings(sets, env_args=env_args, max_episode_steps=max_episode_steps, workers=workers)
+        settings = o.settings(sets, env_args=env_args, max_episode_steps=max_episode_steps, workers=workers, observe=observe, ignore=ignore)
         result = control.collect(
             env,
             out,
@@ -181,6 +194,7 @@ def train_ae(
     config: o.Config = None,
     sets: o.Sets = None,
     force: o.Force = False,
+    resume: o.Resume = False,
     as_json: o.Json = False,
 ) -> None:
     """Train a denoising autoencoder on recorded frames. One minute unless told otherwise."""
@@ -195,60 +209,81 @@ def train_ae(
             seed=seed,
             device=device,
             force=force,
+            resume=resume,
             config=config,
             settings=settings,
         )
     lines = [f"Held-out PSNR {result.val_psnr:.2f} dB; the mean image gives {result.mean_image_psnr:.2f} dB."]
     agent = result.encoder.with_name(f"{result.encoder.stem}-agent")
-    finish(
-        result, as_json, lines, command("train-agent", result.env or "ENV", "--encoder", result.encoder, "--out", agent)
-    )
+    following = command("train-agent", result.env or "ENV", "--encoder", result.encoder, "--out", agent)
+    finish(result, as_json, lines, resume_command() if result.interrupted else following)
 
 
 @app.command(
     "train-agent",
     epilog=_examples(
         "train-agent CarRacing-v3 --encoder encoder.safetensors --out agent --minutes 15",
-        "train-agent CartPole-v1 --encoder pole.safetensors --out pole --algo ppo --set ppo.gamma=0.99",
+        "train-agent CartPole-v1 --encoder pole.safetensors --out pole --algo dqn --set dqn.gamma=0.99",
+        "train-agent --demos ~/mycar/data --out pilot",
     ),
 )
 def train_agent(
-    env: o.Env,
-    encoder: Annotated[Path, Option(help="The frozen encoder.")],
     out: Annotated[Path, Option(metavar="AGENT", help="The folder to write.")],
+    env: Annotated[
+        str | None, Argument(metavar="[ENV]", help="A Gymnasium id, module:id, or file.py:Class.", show_default=False)
+    ] = None,
+    encoder: o.Encoders = None,
     algo: o.Algo = None,
+    her: o.Her = False,
+    demos: o.Demos = None,
     minutes: o.Minutes = None,
     steps: o.Steps = None,
     env_args: o.EnvArgs = None,
     max_episode_steps: o.MaxEpisodeSteps = None,
     workers: o.Workers = None,
+    observe: o.Observe = None,
+    ignore: o.Ignore = None,
     seed: o.Seed = 0,
     device: o.Device = "auto",
     config: o.Config = None,
     sets: o.Sets = None,
     force: o.Force = False,
+    resume: o.Resume = False,
     as_json: o.Json = False,
 ) -> None:
-    """Train a small agent on an encoder's latents. Five minutes unless told otherwise."""
+    """Train a small agent on an encoder's latents. Five minutes unless told otherwise.
+
+    With --demos and no ENV, it imitates the recorded driver.
+    """
     with reporting(as_json):
-        settings = o.settings(sets, env_args=env_args, max_episode_steps=max_episode_steps, workers=workers)
+        settings = o.settings(sets, env_args=env_args, max_episode_steps=max_episode_steps, workers=workers, observe=observe, ignore=ignore)
+        given, shared = o.encoders(encoder), {"seed": seed, "device": device, "force": force, "config": config}
+        if env is None:
+            if demos is None or algo or her or resume:
+                raise LatentpilotError("Name an ENV. Only imitating --demos needs none, and takes no --algo, --her or --resume.")
+            result = control.imitate(demos, given, out, steps=steps, minutes=minutes_left(minutes), settings=settings, **shared)
+    if env is None:
+        finish(result, as_json, imitation_errors(result), command("evaluate", result.agent, "--env", "ENV"))
+        return
+    with reporting(as_json):
+        if given is None:
+            raise LatentpilotError("Name an --encoder, or let latentpilot run train one.")
         result = control.train_agent(
             env,
-            encoder,
+            given,
             out,
             algo=algo,
+            her=her or None,
+            demos=demos,
             steps=steps,
             minutes=minutes_left(minutes),
-            seed=seed,
-            device=device,
-            force=force,
-            config=config,
+            resume=resume,
             settings=settings,
+            **shared,
         )
     best = "" if result.best_return is None else f" Its best evaluation gave {result.best_return:.1f}."
-    finish(
-        result, as_json, [f"Trained for {result.env_steps:,} env steps.{best}"], _evaluate_command(result.agent, env)
-    )
+    lines = [f"Trained for {result.env_steps:,} env steps.{best}", time_split(result.time_split)]
+    finish(result, as_json, lines, resume_command() if result.interrupted else _evaluate_command(result.agent, env))
 
 
 @app.command(epilog=_examples("evaluate agent --episodes 100", "evaluate agent --env my_env.py:Arm --video arm.mp4"))

@@ -13,6 +13,7 @@ from ..data.errors import LatentpilotError
 _ENV = "Env"
 _AE = "Encoder"
 _COMMON = "Common"
+_BY_CAMERA = "With several cameras, repeat it as CAMERA=VALUE."
 
 Env = Annotated[str, Argument(metavar="ENV", help="A Gymnasium id, module:id, or file.py:Class.", show_default=False)]
 EnvArgs = Annotated[
@@ -21,16 +22,36 @@ EnvArgs = Annotated[
 ]
 MaxEpisodeSteps = Annotated[int | None, Option(min=1, help="The env's time limit.", rich_help_panel=_ENV)]
 Workers = Annotated[int | None, Option(min=1, help="Env processes. Default: 4 to 8.", rich_help_panel=_ENV)]
+Observe = Annotated[
+    list[str] | None,
+    Option(metavar="KEY", help="Use only these inputs, info/NAME and render too; repeatable.", rich_help_panel=_ENV),
+]
+Ignore = Annotated[list[str] | None, Option(metavar="KEY", help="Leave an input out; repeatable.", rich_help_panel=_ENV)]
 
 LatentDim = Annotated[int | None, Option(min=1, help="Numbers per frame. Default: 32.", rich_help_panel=_AE)]
 Key = Annotated[str | None, Option(help="Train for this camera only.", rich_help_panel=_AE)]
 Crop = Annotated[
-    str | None, Option(metavar="TOP,BOTTOM,LEFT,RIGHT", help="Pixels to remove from each edge.", rich_help_panel=_AE)
+    list[str] | None,
+    Option(metavar="TOP,BOTTOM,LEFT,RIGHT", help=f"Pixels to remove from each edge. {_BY_CAMERA}", rich_help_panel=_AE),
 ]
-Size = Annotated[str | None, Option(metavar="HxW", help="Resize frames to this height and width.", rich_help_panel=_AE)]
+Size = Annotated[
+    list[str] | None, Option(metavar="HxW", help=f"Resize to this height and width. {_BY_CAMERA}", rich_help_panel=_AE)
+]
+Encoders = Annotated[
+    list[str] | None,
+    Option("--encoder", metavar="ENCODER", help=f"A frozen encoder: ours, a .zip, a .pkl or hf:NAME. {_BY_CAMERA}"),
+]
 
 Frames = Annotated[int | None, Option(min=1, help="Frames to record. Default: 5000, or the preset's.")]
-Algo = Annotated[str | None, Option(help="sac or ppo. Default: sac for continuous actions, else ppo.")]
+Algo = Annotated[
+    str | None,
+    Option(help="sac, td3, ddpg, tqc, dqn, ppo, a2c or recurrent-ppo. Default: sac for continuous actions, else ppo."),
+]
+Her = Annotated[bool, Option("--her", help="Relabel goals in hindsight, in an env with achieved and desired goals.")]
+Demos = Annotated[Path | None, Option(metavar="DATASET", help="Start the replay from recorded actions and rewards.")]
+Resume = Annotated[
+    bool, Option("--resume", help="Carry on from the last checkpoint, with its settings.", rich_help_panel=_COMMON)
+]
 Steps = Annotated[int | None, Option(min=1, help="Budget in the env's own steps.")]
 Minutes = Annotated[float | None, Option(help="Wall-clock budget for the whole command.")]
 Video = Annotated[Path | None, Option(metavar="FILE", help="Film the first evaluation episode, as .mp4.")]
@@ -85,6 +106,26 @@ def parse_size(text: str | None) -> Any:
     return _numbers("--size", text, "HxW", "x")
 
 
+def _parse_crop(text: str | None) -> Any:
+    return _numbers("--crop", text, "TOP,BOTTOM,LEFT,RIGHT", ",")
+
+
+def _by_camera(option: str, texts: list[str] | None) -> tuple[str | None, dict[str, str]]:
+    """The value for all cameras, and those for single ones. A file's name may hold "=" too."""
+    common = [text for text in texts or [] if "=" not in text or Path(text).exists()]
+    if len(common) > 1:
+        raise LatentpilotError(f"{option} was given twice. With several cameras, write {option} CAMERA=VALUE.")
+    pairs = (text.split("=", 1) for text in texts or [] if text not in common)
+    return next(iter(common), None), {key.strip(): value for key, value in pairs}
+
+
+def encoders(texts: list[str] | None) -> str | dict[str, str] | None:
+    common, each = _by_camera("--encoder", texts)
+    if common and each:
+        raise LatentpilotError("Give one --encoder for all cameras, or one for each as CAMERA=ENCODER.")
+    return each or common
+
+
 def settings(
     sets: list[str] | None,
     *,
@@ -94,18 +135,25 @@ def settings(
     frames: int | None = None,
     latent_dim: int | None = None,
     key: str | None = None,
-    crop: str | None = None,
-    size: str | None = None,
+    crop: list[str] | None = None,
+    size: list[str] | None = None,
+    observe: list[str] | None = None,
+    ignore: list[str] | None = None,
 ) -> dict[str, Any]:
     """The settings that a command's options stand for."""
+    (common_crop, crops), (common_size, sizes) = _by_camera("--crop", crop), _by_camera("--size", size)
     named = {
+        "env.observe": [name.strip() for text in observe or [] for name in text.split(",")] or None,
+        "env.ignore": [name.strip() for text in ignore or [] for name in text.split(",")] or None,
         "env.max_episode_steps": max_episode_steps,
         "workers": workers,
         "collect.frames": frames,
         "ae.latent_dim": latent_dim,
         "ae.key": key,
-        "ae.crop": _numbers("--crop", crop, "TOP,BOTTOM,LEFT,RIGHT", ","),
-        "ae.size": parse_size(size),
+        "ae.crop": _parse_crop(common_crop),
+        "ae.size": parse_size(common_size),
+        "ae.crops": {camera: _parse_crop(text) for camera, text in crops.items()} or None,
+        "ae.sizes": {camera: parse_size(text) for camera, text in sizes.items()} or None,
     }
     given = {name: value for name, value in named.items() if value is not None}
     return _pairs("--set", sets) | _pairs("--env-arg", env_args, "env.args.") | given

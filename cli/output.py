@@ -49,6 +49,23 @@ def command(*words: object) -> str:
     return shlex.join(["latentpilot", *map(str, words)])
 
 
+def resume_command(*more: object) -> str:
+    """This very command, carried on."""
+    return command(*(word for word in sys.argv[1:] if word not in ("--force", "--resume")), *more, "--resume")
+
+
+def time_split(split: Any) -> str:
+    parts = {"learner": split.learner, "encoder": split.encoder, "waiting for envs": split.waiting}
+    parts["evaluations"] = split.evaluation
+    shares = ", ".join(f"{name} {seconds / sum(parts.values()):.0%}" for name, seconds in parts.items())
+    return f"Time: {shares}. Beside it, the envs used {split.env_cpu:.0f} s of CPU; the cores were {split.cores_busy:.0%} busy."
+
+
+def imitation_errors(result: Any) -> list[str]:
+    ours, constant = (", ".join(f"{x:.3f}" for x in errors) for errors in (result.action_error, result.constant_error))
+    return [f"Held-out action error, by axis: {ours}. Always taking the usual action gives {constant}."]
+
+
 def scores(result: Any) -> list[str]:
     if result.mean_return is None:
         return ["No evaluation episode had time to finish. Allow more time, or shorten them with --max-episode-steps."]
@@ -70,7 +87,7 @@ def finish(result: Any, as_json: bool, lines: list[str], following: str | None =
         print(json.dumps(fields, default=str))
     else:
         stopped = ["Stopped early; the work so far is kept."] if fields.get("interrupted") else []
-        wrote = [f"Wrote {name}: {path}" for name, path in fields.items() if isinstance(path, Path)]
+        wrote = [f"Wrote {name}: {path}" for name, path in fields.items() if isinstance(path, Path) and name != "folder"]
         print(*stopped, *lines, *wrote, *([f"Next: {following}"] if following else []), sep="\n")
     if fields.get("interrupted"):
         raise typer.Exit(_INTERRUPTED)

@@ -25,6 +25,8 @@ class Interface(Record, frozen=True):
     schema: Schema
     actions: ActionMap
     history: Count
+    # The action range is that of a recording, as no env declared one.
+    guessed_actions: bool = False
 
 
 class Agent:
@@ -40,39 +42,49 @@ class Agent:
         self._pilot.reset()
         self._steps = 0
 
-    def act(self, observation: Any) -> Any:
-        """The env's action for its observation, or for its rendered frame if that is what the agent learned from."""
+    def act(self, observation: Any, info: Mapping[str, Any] | None = None, frame: NDArray[Any] | None = None) -> Any:
+        """The env's action for its observation, or for its rendered frame if that is all that the agent learned from.
+
+        An agent that observes values from `info`, or the rendered `frame` beside other inputs, needs those too.
+        """
         if self._steps % self.interface.recipe.repeat == 0:
-            self._choice = self._pilot.act(self.interface.schema.select(observation))
+            self._choice = self._pilot.act(self.interface.schema.select(observation, info, frame))
         self._steps += 1
         return self.interface.actions.to_env(self._choice)
 
     def pilots(self, pool: EnvPool) -> list["Pilot"]:
         """One pilot per worker. Refuses an env with other cameras, sensors or actions than this agent knows."""
         ours, theirs, env = self.interface.schema, pool.schema, pool.recipe.id
-        if ours.cameras.keys() != theirs.cameras.keys() or ours.sensors != theirs.sensors:
+        if ours.cameras.keys() != theirs.cameras.keys() or ours.unmeasured().sensors != theirs.sensors:
             expected, found = (", ".join([*schema.cameras, *schema.sensors]) for schema in (ours, theirs))
             raise LatentpilotError(f"The agent observes {expected}, but {env} gives {found}, or other sizes of them.")
         for key, encoder in self.policy_input.encoders.items():
             encoder.check_camera(theirs.cameras[key], key, env)
-        if pool.actions != self.interface.actions:
+        own = self.interface.actions
+        if pool.actions != own and not (self.interface.guessed_actions and own.shape == pool.actions.shape):
             raise LatentpilotError(
                 f"{env} takes other actions than {self.interface.recipe.id}, where the agent learned."
             )
-        return [Pilot(self) for _ in range(len(pool))]
+        return [Pilot(self, pool.actions) for _ in range(len(pool))]
 
 
 class Pilot:
-    """An agent's memory of one episode. It makes one decision per call; the caller repeats and maps it."""
+    """An agent's memory of one episode. It makes one decision per call; the caller repeats and maps it.
 
-    def __init__(self, agent: Agent) -> None:
+    The caller's map is `actions`, if that is not the agent's own.
+    """
+
+    def __init__(self, agent: Agent, actions: ActionMap | None = None) -> None:
+        self._own = agent.interface.actions
+        self._other = None if actions == self._own else actions
         self._input, self._policy = agent.policy_input, agent.policy
         self._state = self._input.initial_state(1)
         self._choice = np.zeros((1, agent.interface.actions.axes), np.float32)
         self._fresh = np.ones(1, bool)
+        self.reset()
 
     def reset(self) -> None:
-        self._fresh[0] = True
+        self._fresh[0], self._memory = True, self._policy.initial_memory(1)
 
     def act(self, observation: Observation) -> NDArray[Any]:
         batch = {key: value[None] for key, value in observation.items()}
@@ -80,6 +92,8 @@ class Pilot:
         with torch_threads(1):
             inputs, self._state = self._input.advance(batch, self._choice, self._state, self._fresh)
             self.inputs = inputs.cpu()
-            self._choice = self._policy(self.inputs).numpy()
-        self._fresh[0] = False
+            choice, self._memory = self._policy(self.inputs, self._memory)
+        self._choice, self._fresh[0] = choice.numpy(), False
+        if self._other:
+            return self._other.from_env(np.array([self._own.to_env(self._choice)]))[0]
         return self._choice[0]

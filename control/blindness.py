@@ -27,10 +27,10 @@ class ImageUse:
         self._seen += 1
 
     def uses_images(self) -> bool:
-        policy, images = self._agent.policy, self._agent.policy_input.image_size
+        policy, images = self._agent.policy, self._agent.policy_input.from_images
         inputs = torch.cat(self._inputs)
-        swapped = inputs.clone()
-        swapped[:, :images] = inputs[torch.randperm(len(inputs), generator=torch.Generator().manual_seed(0)), :images]
-        before, after = policy(inputs), policy(swapped)
+        others = inputs[torch.randperm(len(inputs), generator=torch.Generator().manual_seed(0))]
+        memory = policy.initial_memory(len(inputs))
+        before, after = (policy(rows, memory)[0] for rows in (inputs, torch.where(images, others, inputs)))
         change = (before != after).float() if policy.head == "argmax" else (before - after).abs() / 2
         return bool(change.amax(1).mean() > _NOTICEABLE)

@@ -56,7 +56,7 @@ def play(
     while playing and not stop_requested() and budget.seconds_left + (0 if 0 in finished else overtime) > 0:
         for worker in pool.ready(playing):
             reply = pool.receive(worker)
-            choice = pilots[worker].act(reply.view.observation)
+            choice = None if reply.outcome.episode else pilots[worker].act(reply.view.observation)
             for watcher in watchers:
                 watcher(playing[worker], worker, reply, pilots[worker])
             if reply.outcome.episode:
@@ -68,6 +68,7 @@ def play(
             elif pool.time_limit is None and decisions[worker] >= ENDLESS:
                 raise never_ends(pool, ENDLESS * pool.recipe.repeat)
             else:
+                assert choice is not None
                 decisions[worker] += 1
                 pool.step(worker, choice)
     # Taking every finished episode would favour the short ones.

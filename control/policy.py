@@ -1,4 +1,4 @@
-"""A trained policy, reduced to what acting needs: a plain MLP."""
+"""A trained policy, reduced to what acting needs: a plain MLP, behind an LSTM if it is recurrent."""
 
 from collections.abc import Sequence
 from typing import Literal
@@ -10,21 +10,50 @@ from torch import Tensor, nn
 from .settings import Activation
 
 Head = Literal["tanh", "clip", "argmax"]
+Layer = tuple[Tensor, Tensor]
+
+
+def _copy(layer: Layer) -> Layer:
+    return layer[0].detach().cpu().clone(), layer[1].detach().cpu().clone()
 
 
 class Policy(nn.Module):
-    """The greedy choice for each row of inputs. `classes` gives the choices on each axis, for "argmax"."""
+    """The greedy choice for each row of inputs. `classes` gives the choices on each axis, for "argmax".
+
+    `lstm` is the weight and bias that map inputs and hidden state, side by side, to the gates i, f, g and o.
+    """
 
     def __init__(
-        self, layers: Sequence[tuple[Tensor, Tensor]], activation: Activation, head: Head, classes: Sequence[int]
+        self,
+        layers: Sequence[Layer],
+        activation: Activation,
+        head: Head,
+        classes: Sequence[int],
+        lstm: Layer | None = None,
     ) -> None:
         super().__init__()
-        self.layers = [(weight.detach().cpu().clone(), bias.detach().cpu().clone()) for weight, bias in layers]
+        self.layers = [_copy(layer) for layer in layers]
+        self.lstm = lstm and _copy(lstm)
+        self._hidden = len(lstm[1]) // 4 if lstm else 0
+        self.input_size = (lstm or layers[0])[0].shape[1] - self._hidden
         self.activation: Activation = activation
         self.head: Head = head
         self._classes = list(classes)
 
-    def forward(self, inputs: Tensor) -> Tensor:
+    def initial_memory(self, count: int) -> Tensor:
+        """The LSTM's hidden and cell state, side by side; empty without one."""
+        return torch.zeros(count, 2 * self._hidden)
+
+    def forward(self, inputs: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
+        if self.lstm:
+            hidden, cell = memory.chunk(2, 1)
+            admit, keep, news, show = F.linear(torch.cat([inputs, hidden], 1), *self.lstm).chunk(4, 1)
+            cell = keep.sigmoid() * cell + admit.sigmoid() * news.tanh()
+            inputs = show.sigmoid() * cell.tanh()
+            memory = torch.cat([inputs, cell], 1)
+        return self._choose(inputs), memory
+
+    def _choose(self, inputs: Tensor) -> Tensor:
         activate = torch.relu if self.activation == "relu" else torch.tanh
         for weight, bias in self.layers[:-1]:
             inputs = activate(F.linear(inputs, weight, bias))
@@ -34,4 +63,4 @@ class Policy(nn.Module):
         return outputs.tanh() if self.head == "tanh" else outputs.clamp(-1, 1)
 
     def is_finite(self) -> bool:
-        return all(bool(tensor.isfinite().all()) for layer in self.layers for tensor in layer)
+        return all(bool(tensor.isfinite().all()) for layer in (*self.layers, self.lstm or ()) for tensor in layer)

@@ -12,45 +12,24 @@ from torch import Tensor, nn
 from ..ae.encoder import Encoder
 from ..ae.prepare import as_tensor
 from ..data.errors import LatentpilotError
-from ..data.schema import Observation, Schema
+from ..data.schema import ACHIEVED, GOALS, Observation, Schema
+from .numbers import Numbers
 
 
-class _Numbers(nn.Module):
-    """A batch of values as a flat row each: classes become one-hot, and bounded numbers span -1..1."""
-
-    source: Tensor
-    centre: Tensor
-    scale: Tensor
-
-    def __init__(self, space: spaces.Space[Any]) -> None:
-        super().__init__()
-        self._one_hot = isinstance(space, spaces.Discrete | spaces.MultiDiscrete)
-        if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
-            counts = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec)
-            source = np.repeat(np.arange(len(counts)), counts)
-            centre = np.concatenate([np.arange(count) for count in counts]) + np.ravel(space.start)[source]
-            scale = np.ones(len(source))
-        else:
-            source = np.arange(int(np.prod(space.shape or ())))
-            centre, scale = np.zeros(len(source)), np.ones(len(source))
-            if isinstance(space, spaces.Box) and space.is_bounded():
-                low, high = space.low.ravel().astype(float), space.high.ravel().astype(float)
-                centre, scale = (low + high) / 2, np.where(high > low, (high - low) / 2, 1)
-        self.size = len(source)
-        self.register_buffer("source", torch.from_numpy(source))
-        self.register_buffer("centre", torch.from_numpy(centre).float())
-        self.register_buffer("scale", torch.from_numpy(scale).float())
-
-    def forward(self, values: Tensor) -> Tensor:
-        values = values.reshape(len(values), -1).to(self.centre)
-        return (values[:, self.source] == self.centre).float() if self._one_hot else (values - self.centre) / self.scale
+def _same(first: Encoder, second: Encoder) -> bool:
+    """Whether two encoders are one, though a file holds it once for each camera."""
+    if first is second:
+        return True
+    ours, theirs = first.state_dict().values(), second.state_dict().values()
+    return first.info == second.info and bool(ours) and all(map(torch.equal, ours, theirs))
 
 
 class PolicyInput(nn.Module):
     """A pure, batched function: (observation, last action, state, reset) to (input, state).
 
     The input is the cameras' latents, then each change between the last `history` of them, then the last action,
-    then the other sensors. With `history=1` there are no changes and no last action.
+    then the other sensors. With `history=1` there are no changes and no last action. If the schema has goals, the
+    achieved and the desired one come last, `goal_size` numbers each, and have no history.
     """
 
     motion: Tensor
@@ -62,16 +41,27 @@ class PolicyInput(nn.Module):
         if history < 1:
             raise LatentpilotError(f"history counts the current frame, so it must be 1 or more, not {history}.")
         self.schema, self.history = schema, history
-        self.encoders = {key: encoders[key] for key in schema.cameras}
-        self._registered = nn.ModuleList(self.encoders.values())
-        self._action = _Numbers(action_space)
-        self._sensors = nn.ModuleList(_Numbers(sensor.space) for sensor in schema.sensors.values())
-        motion = [value for encoder in self.encoders.values() for value in encoder.info.statistics.motion]
+        self._goals = GOALS if schema.goals else ()
+        self.encoders: dict[str, Encoder] = {}
+        for key in schema.cameras:
+            # Latents of two encoders cannot be compared, so one serves both goals.
+            encoder = encoders[ACHIEVED if key in self._goals else key]
+            self.encoders[key] = next((other for other in self.encoders.values() if _same(other, encoder)), encoder)
+        self._registered = nn.ModuleList(dict.fromkeys(self.encoders.values()))
+        self._watched = [key for key in schema.cameras if key not in self._goals] or [ACHIEVED]
+        self._action = Numbers(action_space)
+        self.numbers = {key: Numbers.of(sensor) for key, sensor in schema.sensors.items()}
+        self._sensors = nn.ModuleList(self.numbers.values())
+        motion = [value for key in self._watched for value in self.encoders[key].info.statistics.motion]
         self.register_buffer("motion", torch.tensor(motion))
         self.action_shape = action_space.shape or ()
-        self.image_size = len(motion) * history
-        sensor_size = sum(sensor.size for sensor in schema.sensors.values())
-        self.size = self.image_size + (self._action.size if history > 1 else 0) + sensor_size
+        sizes = {key: e.latent_dim for key, e in self.encoders.items()} | {k: n.size for k, n in self.numbers.items()}
+        self.goal_size = sizes[ACHIEVED] if schema.goals else 0
+        sources = ["image"] * len(motion) * history + ["action"] * self._action.size * (history > 1)
+        sources += ["sensor"] * sum(sizes[key] for key in self.numbers if key not in self._goals)
+        sources += ["image" if ACHIEVED in schema.cameras else "sensor"] * 2 * self.goal_size
+        self.from_images, self.from_action = (torch.from_numpy(np.equal(sources, name)) for name in ("image", "action"))
+        self.size = len(sources)
         self.to(next(iter(self.encoders.values())).mean.device)
 
     def initial_state(self, count: int) -> Tensor:
@@ -90,7 +80,25 @@ class PolicyInput(nn.Module):
         self, observation: Mapping[str, Tensor], last_action: Tensor, state: Tensor, reset: Tensor
     ) -> tuple[Tensor, Tensor]:
         """Where `reset` is true, the observation opens an episode, and state and last action are ignored."""
-        latent = torch.cat([encoder(observation[key]) for key, encoder in self.encoders.items()], 1)
+        return self.combine(self.see(observation), last_action, state, reset)
+
+    def see(self, observation: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Each part as rows of numbers. Cameras that share an encoder go through it in one batch."""
+        seen = {key: numbers(observation[key]) for key, numbers in self.numbers.items()}
+        for encoder in self._registered:
+            keys = [key for key, own in self.encoders.items() if own is encoder]
+            frames = torch.cat([observation[key] for key in keys]) if len(keys) > 1 else observation[keys[0]]
+            seen |= zip(keys, encoder(frames).chunk(len(keys)), strict=True)
+        return seen
+
+    def latent(self, seen: Mapping[str, Tensor]) -> Tensor:
+        """The latents that have a history."""
+        return torch.cat([seen[key] for key in self._watched], 1)
+
+    def combine(
+        self, seen: Mapping[str, Tensor], last_action: Tensor, state: Tensor, reset: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        latent = self.latent(seen)
         parts = [latent]
         if self.history > 1:
             fresh, now = reset.to(latent.device)[:, None], latent[:, None]
@@ -99,8 +107,11 @@ class PolicyInput(nn.Module):
             parts.append(torch.asinh((recent[:, :-1] - recent[:, 1:]) / self.motion).flatten(1))
             parts.append(torch.where(fresh, 0, self._action(last_action)))
             state = recent[:, :-1]
-        parts += [numbers(observation[key]) for key, numbers in zip(self.schema.sensors, self._sensors, strict=True)]
-        return torch.cat(parts, 1), state
+        for key in self.numbers:
+            if key not in self._goals:
+                # A standardised sensor may later go far beyond what random play showed.
+                parts.append(seen[key] if self.schema.sensors[key].std is None else torch.asinh(seen[key]))
+        return torch.cat([*parts, *(seen[key] for key in self._goals)], 1), state
 
     @torch.no_grad()
     def advance(

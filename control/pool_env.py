@@ -1,5 +1,7 @@
 """A worker pool as a Stable-Baselines3 VecEnv."""
 
+import time
+from collections.abc import Mapping
 from typing import Any, NoReturn
 
 import numpy as np
@@ -12,43 +14,64 @@ from ..data.envs.player import Episode
 from ..data.envs.pool import EnvPool, env_seeds
 from ..data.envs.worker import Reply
 from ..data.schema import Observation
+from .goals import PACKED_INFO
 
 
 class PoolVecEnv(VecEnv):
-    """Training episodes from a borrowed pool. It counts the env's own steps, and lists the finished episodes."""
+    """Training episodes from a borrowed pool. It counts the env's own steps, and lists the finished episodes.
 
-    def __init__(self, pool: EnvPool, seed: int) -> None:
-        self.pool = pool
-        self.env_steps = 0
+    `with_info` passes each step's packed info on, for `compute_reward`.
+    """
+
+    def __init__(self, pool: EnvPool, seed: int, with_info: bool = False) -> None:
+        self.pool, self._with_info = pool, with_info
+        self.env_steps = self.resets = 0
+        self.waiting_seconds = 0.0
         self.episodes: list[tuple[int, Episode]] = []
-        self._seed, self._resets = seed, 0
+        self._seed = seed
         parts: dict[str, spaces.Space[Any]] = {key: sensor.space for key, sensor in pool.schema.sensors.items()}
         for key, spec in pool.schema.cameras.items():
             parts[key] = spaces.Box(min(spec.low), max(spec.high), spec.shape, np.dtype(spec.dtype).type)
         super().__init__(len(pool), spaces.Dict(parts), pool.actions.space)
 
+    def state(self) -> dict[str, Any]:
+        episodes = [(at, total, length, np.nan if won is None else won) for at, (total, length, won) in self.episodes]
+        return {"env_steps": self.env_steps, "resets": self.resets, "episodes": np.array(episodes, float).reshape(-1, 4)}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        """The next reset then takes seeds that have not been played."""
+        self.env_steps, self.resets = state["env_steps"], state["resets"]
+        self.episodes = [
+            (int(at), Episode(total, int(length), None if np.isnan(won) else bool(won)))
+            for at, total, length, won in state["episodes"].tolist()
+        ]
+
     def reset(self) -> Observation:
-        self._resets += 1
-        seeds = env_seeds(self._seed, "train", self._resets * self.num_envs)[-self.num_envs :]
+        self.resets += 1
+        seeds = env_seeds(self._seed, "train", self.resets * self.num_envs)[-self.num_envs :]
         for index, seed in enumerate(seeds):
-            self.pool.reset(index, seed, training=True)
+            self.pool.reset(index, seed, training=True, with_info=self._with_info)
         return _stack([self.pool.receive(index) for index in range(self.num_envs)])
 
     def step_async(self, actions: NDArray[Any]) -> None:
+        if not np.isfinite(actions).all():
+            raise FloatingPointError("The policy chose an action that is not a number.")
         for index, action in enumerate(actions):
             self.pool.step(index, action)
 
     def step_wait(self) -> VecEnvStepReturn:
+        start = time.perf_counter()
         replies = [self.pool.receive(index) for index in range(self.num_envs)]
+        self.waiting_seconds += time.perf_counter() - start
         self.env_steps += sum(reply.outcome.steps for reply in replies)
-        infos: list[dict[str, Any]] = [{} for _ in replies]
+        infos: list[dict[str, Any]] = [{PACKED_INFO: r.outcome.info} if self._with_info else {} for r in replies]
         for (_, outcome, last), info in zip(replies, infos, strict=True):
             if outcome.episode and last:
                 self.episodes.append((self.env_steps, outcome.episode))
                 info["terminal_observation"] = {key: value.copy() for key, value in last.observation.items()}
                 info["TimeLimit.truncated"] = not outcome.terminated
         rewards = np.array([reply.outcome.reward for reply in replies], np.float32)
-        return _stack(replies), rewards, np.array([bool(info) for info in infos]), infos
+        return _stack(replies), rewards, np.array([reply.last is not None for reply in replies]), infos
 
     def close(self) -> None:
         """The pool's owner closes it."""

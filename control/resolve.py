@@ -25,25 +25,41 @@ def resolve(
     config: PathLike | None = None,
     overrides: Overrides | None = None,
     stored: Recipe | None = None,
+    earlier: Mapping[str, Any] | None = None,
     **flags: Any,
 ) -> Settings:
-    """Later layers win. `flags` are tables such as `ae={"steps": 100}`, in which None means "not given"."""
+    """Later layers win. `flags` are tables such as `ae={"steps": 100}`, in which None means "not given".
+
+    `earlier` is all the settings of a run that is being resumed. They stand in for the preset and the stored recipe.
+    """
     given = {section: {k: v for k, v in table.items() if v is not None} for section, table in flags.items()}
     chosen = _merge(_read(Path(config)) if config else {}, _nest(overrides or {}), given, {"env": {"id": env}})
     presets = _presets(env) if chosen.get("preset", True) else []
-    tree = _merge(*presets, {"env": msgspec.to_builtins(stored)} if stored else {}, chosen)
+    below = [_resumed(earlier, chosen)] if earlier else [*presets, {"env": msgspec.to_builtins(stored)} if stored else {}]
+    tree = _merge(*below, chosen)
     try:
         return msgspec.convert(tree, Settings, strict=False)
     except msgspec.ValidationError as error:
         raise LatentpilotError(_explain(str(error))) from error
 
 
+def _resumed(earlier: Mapping[str, Any], chosen: Mapping[str, Any]) -> dict[str, Any]:
+    """A new budget, in steps or in minutes, replaces both of the old ones."""
+    renewed = [name for name in ("agent", "ae") if {"steps", "minutes"} & chosen.get(name, {}).keys()]
+    return _merge(earlier, {name: {"steps": None, "minutes": None} for name in renewed})
+
+
 def resolve_after(
-    recorded: Recipe | None, env: str, config: PathLike | None, overrides: Overrides | None, **flags: Any
+    recorded: Recipe | None,
+    env: str,
+    config: PathLike | None,
+    overrides: Overrides | None,
+    earlier: Mapping[str, Any] | None = None,
+    **flags: Any,
 ) -> Settings:
     """Resolve for a stage that follows a recording. If that was of the same env, its options carry over, and say so."""
-    fresh = resolve(env, config, overrides, **flags)
-    if recorded is None or recorded.id != env:
+    fresh = resolve(env, config, overrides, None, earlier, **flags)
+    if earlier or recorded is None or recorded.id != env:
         return fresh
     settings = resolve(env, config, overrides, recorded, **flags)
     ours, usual = (msgspec.structs.asdict(each.env) for each in (settings, fresh))

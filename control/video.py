@@ -14,7 +14,7 @@ from ..ae.prepare import as_tensor
 from ..data.envs.pool import EnvPool
 from ..data.envs.worker import Reply
 from ..data.errors import LatentpilotError, import_extra
-from ..data.files import atomic, check_file_free
+from ..data.files import WRITER, atomic, check_file_free
 from .agent import Agent, Pilot
 from .play import Watcher
 
@@ -37,6 +37,7 @@ def film(path: Path, pool: EnvPool, agent: Agent, force: bool) -> Iterator[Watch
     av = check_video(path, force)
     key, encoder = next(iter(agent.policy_input.encoders.items()))
     with atomic(path) as temporary, av.open(str(temporary), "w") as container:
+        container.metadata["comment"] = WRITER
         rate = Fraction(pool.fps / pool.recipe.repeat).limit_denominator(1000)
         stream = container.add_stream("h264", rate, options={"preset": "veryfast"})
 
@@ -44,7 +45,7 @@ def film(path: Path, pool: EnvPool, agent: Agent, force: bool) -> Iterator[Watch
             if episode:
                 return
             frame = reply.view.observation[key]
-            rendered = frame if pool.schema.rendered else pool.picture(worker)
+            rendered = frame if key == pool.schema.render_key else pool.picture(worker)
             if rendered is not None and rendered.dtype == np.uint8 and rendered.shape[2:] == (3,):
                 picture = Image.fromarray(rendered)
             else:

@@ -51,6 +51,10 @@ class Budget:
     def of(cls, steps: int | None, minutes: float | None) -> "Budget":
         return cls(steps, None if minutes is None else 60 * minutes)
 
+    def spend(self, seconds: float) -> None:
+        """Count time that was used before, by a run that this one resumes."""
+        self._start -= seconds
+
     @property
     def elapsed(self) -> float:
         return time.monotonic() - self._start
@@ -67,3 +71,23 @@ class Budget:
 
     def over(self, steps: int = 0) -> bool:
         return self.used(steps) >= 1 or stop_requested()
+
+
+class Interval:
+    """Says when a checkpoint is due. Write it in a `with` block: slow writes space the next ones out."""
+
+    _MOST_SHARE = 0.1
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
+        self._next = time.monotonic() + seconds
+
+    def due(self) -> bool:
+        return time.monotonic() >= self._next
+
+    def __enter__(self) -> None:
+        self._begun = time.monotonic()
+
+    def __exit__(self, *_: object) -> None:
+        now = time.monotonic()
+        self._next = now + max(self._seconds, (now - self._begun) / self._MOST_SHARE)

@@ -1,6 +1,7 @@
 """Records what actors see in a pool of envs."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,10 +12,12 @@ from .budget import Budget, stop_gently, stop_requested
 from .dataset import Dataset
 from .envs.pool import EnvPool, env_seeds
 from .envs.worker import View
+from .errors import LatentpilotError
 from .explore import Actor, Explorer
 from .files import OutputFolder, PathLike
 from .progress import Progress
-from .shard import DATASET_FILES
+from .resources import check_disk
+from .shard import DATASET_FILES, deflate
 from .writer import DatasetWriter
 
 
@@ -45,7 +48,13 @@ def record(
     """Record `frames` frames, or as many as `seconds` allow. Without `actors`, one per worker, it explores."""
     budget, steps_before = Budget(frames, seconds), pool.env_steps
     if append:
+        DATASET_FILES.settle(Path(out))
         earlier = Dataset(out)
+        if earlier.recipe and earlier.recipe.id != pool.recipe.id:
+            raise LatentpilotError(
+                f"{out} was recorded in {earlier.recipe.id}, not {pool.recipe.id}. Record into another folder; "
+                "train-ae takes several."
+            )
         earlier.check_cameras(pool.schema.cameras, pool.recipe.id)
         # Otherwise the same seed would record the same episodes again.
         seed += len(earlier) << 32
@@ -80,6 +89,9 @@ def _fill(pool: EnvPool, folder: Path, budget: Budget, actors: Sequence[Actor] |
         for index in itertools.cycle(range(len(pool))):
             view, outcome, last = pool.receive(index)
             view, last = _copy(view), last and _copy(last)
+            if not waiting and math.isinf(budget.seconds):
+                size = sum(len(deflate(view.observation[key])) for key in pool.schema.cameras)
+                check_disk(folder, size * budget.steps, f"Recording {budget.steps:,} frames", "Record fewer.")
             if last:
                 actors[index].reset()
             choice = actors[index].act(view.observation)

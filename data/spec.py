@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike, NDArray
 from .errors import LatentpilotError
 from .stored import Count, Natural, Record
 
-Layout = Literal["HWC", "CHW", "HW", "THWC"]
+Layout = Literal["HWC", "CHW", "HW", "THWC", "TCHW"]
 Kind = Literal["colour", "depth", "other"]
 Crop = tuple[Natural, Natural, Natural, Natural]
 Size = tuple[Count, Count]
@@ -20,6 +20,7 @@ MAX_CHANNELS = 16
 # Frames of up to 160x120 are learned at their own size; larger ones are shrunk to about 80x80.
 KEPT_AREA = 160 * 120
 SHRUNK_AREA = 80 * 80
+_RGBD: tuple[Kind, ...] = ("colour", "colour", "colour", "depth")
 
 
 class FrameSpec(Record, frozen=True):
@@ -50,9 +51,19 @@ class FrameSpec(Record, frozen=True):
         """Height and width after crop and resize."""
         return self.size or self.cropped
 
+    @property
+    def depths(self) -> tuple[int, ...]:
+        """The depth channels."""
+        return tuple(index for index, kind in enumerate(self.kinds) if kind == "depth")
+
+    @property
+    def no_reading(self) -> float:
+        """Depth that reaches this is missing, as are 0 and NaN."""
+        return float(np.iinfo(self.dtype).max) if self.dtype in ("uint16", "int16") else math.inf
+
     def __str__(self) -> str:
         height, width, channels = self.hwc
-        names = {("colour",): "grey", ("colour",) * 3: "RGB", ("depth",): "depth"}
+        names = {("colour",): "grey", ("colour",) * 3: "RGB", ("depth",): "depth", _RGBD: "RGB-D"}
         return f"{height}x{width} {names.get(self.kinds, f'{channels}-channel')} ({self.dtype})"
 
     def same_frames(self, other: "FrameSpec") -> bool:
@@ -90,13 +101,22 @@ def _layouts(shape: tuple[int, ...]) -> list[Layout]:
     if len(shape) == 2:
         return ["HW"] if min(shape) >= 2 * MIN_SIDE else []
     found: list[Layout] = []
-    for layout in ("HWC", "CHW", "THWC"):
+    for layout in ("HWC", "CHW", "THWC", "TCHW"):
         if len(layout) == len(shape):
             axes = dict(zip(layout, shape, strict=True))
             side = min(axes["H"], axes["W"])
             if side >= MIN_SIDE and axes["C"] <= min(side, MAX_CHANNELS):
                 found.append(layout)
     return found
+
+
+def usual_kinds(channels: int, dtype: str) -> tuple[Kind, ...]:
+    """What the channels of one unstacked frame most likely hold."""
+    if channels == 1:
+        return ("colour",) if dtype == "uint8" else ("depth",)
+    if channels == 4:
+        return _RGBD
+    return ("colour" if channels % 3 == 0 else "other",) * channels
 
 
 def infer_spec(shape: tuple[int, ...], dtype: DTypeLike, layout: Layout | None = None) -> FrameSpec | None:
@@ -113,10 +133,7 @@ def infer_spec(shape: tuple[int, ...], dtype: DTypeLike, layout: Layout | None =
         )
     name = np.dtype(dtype).name
     spec = FrameSpec(tuple(map(int, shape)), layouts[0], name, (), (), ())
-    channels = spec.hwc[2]
-    per_frame = shape[-1] if spec.layout == "THWC" else channels
-    kind: Kind = "colour" if per_frame == 3 else "other"
-    if per_frame == 1:
-        kind = "colour" if name == "uint8" else "depth"
+    channels, stacked = spec.hwc[2], spec.shape[0] if "T" in spec.layout else 1
+    kinds = usual_kinds(channels // stacked, name) * stacked
     high = 255.0 if name == "uint8" else 1.0
-    return replace(spec, kinds=(kind,) * channels, low=(0.0,) * channels, high=(high,) * channels)
+    return replace(spec, kinds=kinds, low=(0.0,) * channels, high=(high,) * channels)

@@ -36,3 +36,7 @@ class FlatParameters:
         """View a group's values and gradients, each as one tensor of this shape."""
         span = 0, self._starts[group[0]], sum(parameter.numel() for parameter in group)
         return self.values.narrow(*span).view(shape), self.grads.narrow(*span).view(shape)
+
+    def clip_grads(self, max_norm: float | Tensor) -> None:
+        """As `torch.nn.utils.clip_grad_norm_` does."""
+        self.grads.mul_((max_norm / torch.dot(self.grads, self.grads).sqrt_().add_(1e-6)).clamp_(max=1))

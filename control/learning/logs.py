@@ -1,27 +1,33 @@
 """A training run's TensorBoard and CSV logs, and its learning curve."""
 
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
 from stable_baselines3.common.logger import Logger, make_output_format
 
-from ...data.envs.player import Episode
+from ...data.envs.player import Episode, success_rate
 from ...data.files import atomic
-from ..agent_files import CURVE
+from ..agent_files import CURVE, EVENTS
 from ..pool_env import PoolVecEnv
 
 _RECENT = 20
 
 
 class Logs:
-    """Every log counts the env's own steps."""
+    """Every log counts the env's own steps. `earlier` is the `rows` of a checkpoint, with which the logs begin again."""
 
-    def __init__(self, folder: Path, env: PoolVecEnv) -> None:
+    def __init__(self, folder: Path, env: PoolVecEnv, earlier: Iterable[dict[str, Any]] = ()) -> None:
+        for stale in folder.glob(EVENTS):
+            stale.unlink()
         self.logger = Logger(str(folder), [make_output_format(name, str(folder)) for name in ("csv", "tensorboard")])
         self._folder, self._env = folder, env
-        self._evaluations: list[tuple[int, float]] = []
+        self.rows: list[dict[str, Any]] = []
+        for row in earlier:
+            self._dump(row)
 
     def recent(self) -> list[Episode]:
         return [episode for _, episode in self._env.episodes[-_RECENT:]]
@@ -29,18 +35,24 @@ class Logs:
     def recent_return(self) -> float | None:
         return fmean(episode.total_reward for episode in self.recent()) if self._env.episodes else None
 
-    def write(self, seconds: float, evaluation: list[Episode] | None = None) -> None:
+    def recent_success(self) -> float | None:
+        return success_rate(self.recent())
+
+    def write(self, seconds: float, evaluation: Sequence[Episode] = ()) -> None:
+        row: dict[str, Any] = {"time/env_steps": self._env.env_steps, "time/seconds": round(seconds, 2)}
         if recent := self.recent():
-            self.logger.record("rollout/ep_rew_mean", self.recent_return())
-            self.logger.record("rollout/ep_len_mean", fmean(episode.length for episode in recent))
-        if successes := [episode.success for episode in recent if episode.success is not None]:
-            self.logger.record("rollout/success_rate", fmean(successes))
+            row["rollout/ep_rew_mean"] = self.recent_return()
+            row["rollout/ep_len_mean"] = fmean(episode.length for episode in recent)
         if evaluation:
-            self._evaluations.append((self._env.env_steps, fmean(episode.total_reward for episode in evaluation)))
-            self.logger.record("eval/mean_reward", self._evaluations[-1][1])
-        self.logger.record("time/env_steps", self._env.env_steps)
-        self.logger.record("time/seconds", round(seconds, 2))
-        self.logger.dump(self._env.env_steps)
+            row["eval/mean_reward"] = fmean(episode.total_reward for episode in evaluation)
+        self._dump(row | {"rollout/success_rate": self.recent_success(), "eval/success_rate": success_rate(evaluation)})
+
+    def _dump(self, row: dict[str, Any]) -> None:
+        for name, value in row.items():
+            if value is not None:
+                self.logger.record(name, value)
+        self.rows.append(dict(self.logger.name_to_value))
+        self.logger.dump(row["time/env_steps"])
 
     def close(self, kept_steps: int | None) -> None:
         self.logger.close()
@@ -52,7 +64,8 @@ class Logs:
             smooth = np.convolve(returns, np.ones(_RECENT))[: len(returns)] / counts
             axes.plot(steps, returns, ".", color="C0", alpha=0.25, markersize=3, label="training episodes")
             axes.plot(steps, smooth, color="C0", label=f"mean of the last {_RECENT}")
-        axes.plot(*np.reshape(self._evaluations, (-1, 2)).T, "o", color="C1", label="evaluations")
+        scores = [(row["time/env_steps"], row["eval/mean_reward"]) for row in self.rows if "eval/mean_reward" in row]
+        axes.plot(*np.reshape(scores, (-1, 2)).T, "o", color="C1", label="evaluations")
         if kept_steps is not None:
             axes.axvline(kept_steps, color="C2", linestyle="--", label="kept agent")
         axes.set(xlabel="env steps", ylabel="return")

@@ -122,7 +122,7 @@ class Mlp:
     """
 
     def __init__(self, layers: Sequence[Stage], flat: FlatParameters, members: int = 1) -> None:
-        self.members = members
+        self.members, self.flat = members, flat
         self._entry = _Linear(layers[0], flat, self.members)
         self._rest = [
             _WEIGHTED[kind](stage, flat, self.members) if (kind := type(stage[0])) in _WEIGHTED else ACTIVATIONS[kind]()
@@ -148,3 +148,9 @@ class Mlp:
         for layer in reversed(self._rest):
             grad = layer.backward(grad, weights)
         return grad
+
+
+def network(*members: Any) -> Mlp:
+    """Take over stock networks of one shape, in a buffer of their own."""
+    layers = stages(*members)
+    return Mlp(layers, FlatParameters(parameter_groups(layers)), len(members))

@@ -12,12 +12,12 @@ class Overlap(VecEnvWrapper):
     """Works off queued updates between `step_async` and `step_wait`.
 
     Which updates run in which step depends on counts alone, never on the clock, so a seed repeats.
-    `run` is given the queued items of one step at a time.
+    `run` is given the queued items of one step at a time. `prepare` is given their number, while the envs are at rest.
     """
 
-    def __init__(self, venv: VecEnv, run: Callable[[Sequence[int]], None]) -> None:
+    def __init__(self, venv: VecEnv, run: Callable[[Sequence[int]], None], prepare: Callable[[int], None]) -> None:
         super().__init__(venv)
-        self._run = run
+        self._run, self._prepare = run, prepare
         self._queue: deque[int] = deque()
         self._share = 0
 
@@ -28,7 +28,7 @@ class Overlap(VecEnvWrapper):
 
     def flush(self) -> None:
         """Run whatever is still queued."""
-        self._work(len(self._queue))
+        self._work(self._take(len(self._queue)))
 
     def reset(self) -> VecEnvObs:
         return self.venv.reset()
@@ -37,14 +37,20 @@ class Overlap(VecEnvWrapper):
         return self.venv.step_wait()
 
     def step(self, actions: np.ndarray) -> VecEnvStepReturn:
+        updates = self._take(min(self._share, len(self._queue)))
         self.step_async(actions)
         try:
-            self._work(min(self._share, len(self._queue)))
+            self._work(updates)
         finally:
             # Even after Ctrl-C: the envs' next command would otherwise read this step's reply.
             result = self.step_wait()
         return result
 
-    def _work(self, count: int) -> None:
+    def _take(self, count: int) -> list[int]:
         if count:
-            self._run([self._queue.popleft() for _ in range(count)])
+            self._prepare(count)
+        return [self._queue.popleft() for _ in range(count)]
+
+    def _work(self, updates: list[int]) -> None:
+        if updates:
+            self._run(updates)

@@ -15,7 +15,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from torch import Tensor
 
 from .ppo_update import FIGURES, PpoLearner
-from .stand_in import StandIn
+from .stand_in import StandIn, check_observations, refusal
 
 # SB3 abandons a rollout's remaining updates at this multiple of `target_kl`.
 _KL_MARGIN = 1.5
@@ -29,12 +29,8 @@ class FastPPO(StandIn[PpoLearner], PPO):
     """
 
     def __init__(self, policy: str | type[ActorCriticPolicy], env: GymEnv | str, *args: Any, **kwargs: Any) -> None:
-        self._check_observations(env)
+        check_observations(self, env)
         super().__init__(policy, env, *args, **kwargs)
-
-    def end_episodes(self) -> None:
-        """Give up the episodes in progress, so that the envs can be lent out. The next `learn` resets them."""
-        self._last_obs = None
 
     def collect_rollouts(
         self, env: VecEnv, callback: BaseCallback, rollout_buffer: RolloutBuffer, n_rollout_steps: int
@@ -134,9 +130,9 @@ class FastPPO(StandIn[PpoLearner], PPO):
         return PpoLearner(self)
 
     def _setup_model(self) -> None:
-        self._check_settings(ActorCriticPolicy)
+        self._check_settings()
         if self.rollout_buffer_class not in (None, RolloutBuffer):
-            raise self._refusal(f"rollout_buffer_class={self.rollout_buffer_class}")
+            raise refusal(self, f"rollout_buffer_class={self.rollout_buffer_class}")
         super()._setup_model()
 
     def _maybe_recommend_cpu(self, mlp_class_name: str = "ActorCriticPolicy") -> None:

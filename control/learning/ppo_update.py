@@ -114,7 +114,5 @@ class PpoLearner:
 
     @torch.inference_mode()
     def _step(self) -> None:
-        grads = self._weights.grads
-        norm = torch.dot(grads, grads).sqrt_().add_(self._one, alpha=1e-6)
-        grads.mul_(torch.minimum(self._max_norm / norm, self._one))
+        self._weights.clip_grads(self._max_norm)
         self._adam.step()

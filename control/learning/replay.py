@@ -1,6 +1,7 @@
 """A replay buffer of torch tensors that holds each observation once."""
 
 from collections import deque
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -59,14 +60,18 @@ class Replay(ReplayBuffer):
         BaseBuffer.__init__(self, max(buffer_size // n_envs, 1), observation_space, action_space, device, n_envs)
         self.handle_timeout_termination = True
         self.n_steps = n_steps
+        # For `sample` alone: the hand-written updates scale rewards themselves.
+        self.reward_scale = 1.0
+        # The first `_demo_steps` steps are demonstrations, which fill this share of a batch until they are overwritten.
+        self._demo_share, self._demo_steps = 0.0, 0
         slots, (width,) = self.buffer_size * n_envs, self.obs_shape
         self._observations = _untouched(slots + 2 * n_envs, int(width), torch.float32, self.device)
         # Columns: the action, the reward, and 0 after a termination or else 1.
         self._outcomes = _untouched(slots, self.action_dim + 2, torch.float32, self.device)
         # Columns: the observation's row, the next observation's row, and the env's clock.
         self._links = _untouched(slots, 3, torch.int64, self.device)
-        # The oldest transition's slot, and the number of transitions.
-        self._span = torch.zeros(2, dtype=torch.int64, device=self.device)
+        # The oldest transition's slot and the number of transitions, of all and then of the demonstrations.
+        self._span = torch.zeros(4, dtype=torch.int64, device=self.device)
         self._ahead = torch.arange(n_steps, device=self.device)
         self._powers = (gamma ** torch.arange(n_steps + 1, device=self.device).double()).float()[:, None]
 
@@ -82,6 +87,16 @@ class Replay(ReplayBuffer):
     def size(self) -> int:
         """The number of steps held, each with one transition for every env."""
         return len(self._first_rows)
+
+    @property
+    def ready(self) -> bool:
+        return self.size() > 0
+
+    def favour_contents(self, share: float) -> None:
+        """Treat all that is held now as demonstrations."""
+        self.end_episodes()
+        self._demo_share, self._demo_steps = share, self.size()
+        self._publish_span()
 
     def reset(self) -> None:
         self._first_rows.clear()
@@ -125,13 +140,32 @@ class Replay(ReplayBuffer):
         self._current, self._ended = following, np.array(done, bool)
         self.pos = (self.pos + 1) % self.buffer_size
         self.full = self.full or self.pos == 0
-        oldest = (self.pos - self.size()) % self.buffer_size
-        self._span.copy_(torch.from_numpy(np.array([oldest * self.n_envs, self.size() * self.n_envs])))
+        self._publish_span()
+
+    def _publish_span(self) -> None:
+        span = (self.pos - self.size()) % self.buffer_size, self.size()
+        demos = (0, self._demo_steps) if span[0] == 0 and not self.full else span
+        self._span.copy_(torch.from_numpy(np.array([*span, *demos]) * self.n_envs))
+
+    def prepare(self, updates: int, rows: int) -> None:
+        """Hear of the next batches while the envs are at rest. Uniform sampling has no need to."""
+
+    def advance(self, rows: int) -> None:
+        """Called before each `draw`, and outside any CUDA graph."""
+
+    def _pick(self, rows: int) -> Tensor:
+        oldest, count, oldest_demo, demos = self._span.unbind()
+        slots = torch.randint(1 << 62, (rows,), device=self.device)
+        if not self._demo_share:
+            return slots.remainder_(count).add_(oldest)
+        favoured = round(self._demo_share * rows)
+        slots[:favoured].remainder_(demos).add_(oldest_demo)
+        slots[favoured:].remainder_(count).add_(oldest)
+        return slots
 
     def draw(self, rows: int) -> Batch:
-        """Sample transitions uniformly, with replacement."""
-        oldest, count = self._span.unbind()
-        return self.gather(torch.randint(1 << 62, (rows,), device=self.device).remainder_(count).add_(oldest))
+        """Sample transitions with replacement."""
+        return self.gather(self._pick(rows))
 
     def gather(self, slots: Tensor) -> Batch:
         """Build the returns that start at these slots: `step * n_envs + env`, counted from the first step ever."""
@@ -156,9 +190,27 @@ class Replay(ReplayBuffer):
         """`draw`, in the form that SB3's own updates take."""
         if env is not None:
             raise ValueError("This replay does not apply VecNormalize. Standardise observations in the env instead.")
+        self.advance(batch_size)
         observations, actions, returns, discounts = self.draw(batch_size)
         first, last = observations.chunk(2)
-        return ReplayBufferSamples(first, actions, last, (discounts == 0).float(), returns, discounts)
+        return ReplayBufferSamples(first, actions, last, (discounts == 0).float(), returns * self.reward_scale, discounts)
+
+    def state(self) -> dict[str, Any]:
+        """All that is held, without the rows that have never been written."""
+        used = len(self._links) if self.full else self.pos * self.n_envs
+        return {
+            "tables": [self._observations[: self._written], self._outcomes[:used], self._links[:used]],
+            "first_rows": np.array(self._first_rows, np.int64),
+            "counters": (self.pos, self.full, self._written, self._clocks, self._demo_share, self._demo_steps),
+        }
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        """Take on a `state`. The episodes that were in progress count as truncated."""
+        for table, saved in zip((self._observations, self._outcomes, self._links), state["tables"], strict=True):
+            table[: len(saved)] = saved
+        self._first_rows.extend(state["first_rows"].tolist())
+        self.pos, self.full, self._written, self._clocks, self._demo_share, self._demo_steps = state["counters"]
+        self._publish_span()
 
     def _append(self, observations: NDArray[Any]) -> NDArray[np.int64]:
         _write(self._observations, self._written, np.array(observations, np.float32))

@@ -1,41 +1,30 @@
 """SAC's arithmetic: one update, and one exploring action."""
 
-from typing import Any
-
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from stable_baselines3 import SAC
 from stable_baselines3.sac.policies import LOG_STD_MAX, LOG_STD_MIN
 from torch import Tensor
 
-from ...ae.graph import Graphed
 from .adam import FlatAdam
 from .distributions import LOG_ROOT_TWO_PI
 from .flat import FlatParameters
-from .mlp import Mlp, parameter_groups, stages
+from .mlp import Mlp, network, parameter_groups, stages
 from .replay import Replay
+from .replay_learner import ReplayLearner
 
 # SB3 adds this inside the logarithm of tanh's slope.
 _EPSILON = 1e-6
 
 
-class SacLearner:
-    """Trains a stock SAC model's networks in place, with the same losses and gradients as its own `train`."""
-
+class SacLearner(ReplayLearner):
     def __init__(self, model: SAC, replay: Replay) -> None:
-        self._replay = replay
+        super().__init__(model, replay, "ent_coef", "actor_loss", "critic_loss", "ent_coef_loss")
         actor = [*stages(model.actor.latent_pi), (model.actor.mu, model.actor.log_std)]
-        critics, targets = stages(*model.critic.q_networks), stages(*model.critic_target.q_networks)
-        actor_weights, self._critic_weights, self._target_weights = (
-            FlatParameters(parameter_groups(layers)) for layers in (actor, critics, targets)
-        )
-        self._actor = Mlp(actor, actor_weights)
-        self._critics = Mlp(critics, self._critic_weights, model.critic.n_critics)
-        self._targets = Mlp(targets, self._target_weights, model.critic.n_critics)
+        self._actor = Mlp(actor, FlatParameters(parameter_groups(actor)))
+        self._critics, self._targets = network(*model.critic.q_networks), network(*model.critic_target.q_networks)
         self._members = torch.arange(model.critic.n_critics, device=model.device).view(-1, 1, 1)
-        self._actor_adam = FlatAdam(model.actor.optimizer, actor_weights)
-        self._critic_adam = FlatAdam(model.critic.optimizer, self._critic_weights)
+        self._actor_adam = FlatAdam(model.actor.optimizer, self._actor.flat)
+        self._critic_adam = FlatAdam(model.critic.optimizer, self._critics.flat)
         self.optimisers = [self._actor_adam, self._critic_adam]
 
         self._alpha_adam = None
@@ -47,25 +36,6 @@ class SacLearner:
             self._alpha_adam = FlatAdam(model.ent_coef_optimizer, temperature)
             self.optimisers.append(self._alpha_adam)
 
-        self._totals = torch.zeros(3 if self._alpha_adam is None else 4, device=model.device)
-        self._seen = torch.zeros(model.n_envs, model.actor.features_dim, device=model.device)
-        # A Python number as an operand is wrapped in a new tensor on every call, which triples a small op's time.
-        self._one = torch.ones((), device=model.device)
-        self.update = Graphed(self._update, model.device)
-        self._explore = Graphed(self._sample, model.device)
-
-    def explore(self, observations: NDArray[Any]) -> NDArray[np.float32]:
-        """Sample actions (n_envs, action_dim) in -1..1."""
-        self._seen.copy_(torch.from_numpy(np.array(observations, np.float32)))
-        return self._explore().cpu().numpy()
-
-    def take_means(self, updates: int) -> dict[str, float]:
-        """The mean of each logged figure over the `updates` updates since the last call."""
-        totals = self._totals.tolist()
-        self._totals.zero_()
-        names = "ent_coef", "actor_loss", "critic_loss", "ent_coef_loss"
-        return {name: total / updates for name, total in zip(names, totals, strict=False)}
-
     def _policy(self, observations: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
         """Sample actions, tanh(mean + offset) with offset = std * noise, and return what their gradient needs."""
         mean, raw_log_std = self._actor.forward(observations)[0].chunk(2, 1)
@@ -74,12 +44,10 @@ class SacLearner:
         offset = log_std.exp().mul_(noise)
         return (mean + offset).tanh_(), noise, offset, log_std, raw_log_std
 
-    @torch.inference_mode()
-    def _sample(self) -> Tensor:
+    def _act(self) -> Tensor:
         return self._policy(self._seen)[0]
 
-    @torch.inference_mode()
-    def _update(self, rows: int, tau: float, target_entropy: float, reward_scale: float) -> None:
+    def _update(self, rows: int, tau: float, target_entropy: float, reward_scale: float) -> None:  # pyright: ignore[reportIncompatibleMethodOverride]
         # One pass of the actor serves the first observations and the last. A sample's entropy is -log(density).
         both, taken, returns, discounts = self._replay.draw(rows)
         actions, noise, offset, log_std, raw_log_std = self._policy(both)
@@ -121,5 +89,5 @@ class SacLearner:
         self._actor_adam.step()
 
         if tau:
-            self._target_weights.values.lerp_(self._critic_weights.values, tau)
-        self._totals.add_(torch.stack((alpha, actor_loss, critic_loss, *alpha_loss)))
+            self._targets.flat.values.lerp_(self._critics.flat.values, tau)
+        self._note(alpha, actor_loss, critic_loss, *alpha_loss)

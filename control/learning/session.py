@@ -1,47 +1,68 @@
 """One agent's training: learn, evaluate now and then, keep the best, and end within the budget."""
 
-import copy
 import math
+import time
 from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 import torch
+from stable_baselines3 import DQN
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.utils import ConstantSchedule
 
 from ...ae.encoder import Encoder
-from ...data.budget import Budget, stop_requested
+from ...ae.snapshot import load_snapshot, save_snapshot
+from ...ae.store import load_encoders
+from ...data.budget import Budget, Interval, stop_requested
+from ...data.cores import usable_cores
+from ...data.dataset import Dataset
 from ...data.envs.pool import EnvPool, env_seeds
 from ...data.errors import LatentpilotError
 from ...data.files import atomic
-from ...data.progress import Progress
+from ...data.progress import Progress, say
 from ..agent import Agent, Interface
-from ..agent_files import MODEL, save_policy, start_folder
+from ..agent_files import CHECKPOINT, ENCODER, MODEL, Header, save_policy, start_folder
 from ..play import ENDLESS, never_ends, play
-from ..policy import Policy
 from ..pool_env import PoolVecEnv
 from ..settings import Settings
-from ..vec_encode import VecEncode
-from .algorithms import build_model, greedy_policy
+from .algorithms import choose_algorithm, end_episodes, greedy_policy
+from .checkpoint import is_finite, model_state, restore_model
+from .demos import fill_replay, watch
 from .logs import Logs
-from .sac import FastSAC
+from .off_policy import OffPolicy
+from .pace import Pace
+from .readiness import build, check_goals, check_room, identity
+from .sensors import measure_sensors
 
 _LOG_ROWS = 200
 # A small budget must not all go to random play.
 _MOST_WARM_UP = 0.2
-# Shares of a time budget: what one evaluation should cost, and the most that is kept back for the last ones.
-_EVALUATION_SHARE = 0.03
-_MOST_RESERVED = 0.3
-_WRITING_SECONDS = 1.0
 # If the time is up and no episode has ever ended, this many steps show that it was not for lack of time.
 _SUSPECT_STEPS = 1000
+# Updates on the demonstrations alone, before the first step.
+_DEMO_UPDATES = 1000
+
+
+@dataclass(frozen=True)
+class TimeSplit:
+    """Seconds of the training process, which add up to its time; and what the envs used beside it, on other cores."""
+
+    learner: float
+    encoder: float
+    waiting: float
+    evaluation: float
+    env_cpu: float
+    cores_busy: float
 
 
 class Session(BaseCallback):
     """Trains in stretches. Between them the pool plays evaluation episodes, so no second set of envs is needed.
 
-    `later_evaluations` is how many more the caller will play within the same budget.
+    `earlier` is the header in a folder whose checkpoint is to be resumed.
     """
 
     def __init__(
@@ -53,93 +74,154 @@ class Session(BaseCallback):
         budget: Budget,
         seed: int,
         device: torch.device,
-        later_evaluations: int,
+        later_evaluations: int = 0,
+        demos: Dataset | None = None,
+        earlier: Header | None = None,
     ) -> None:
         super().__init__()
-        self._pool, self._encoders, self._settings = pool, encoders, settings.agent
-        self._folder, self._budget, self._later = folder, budget, later_evaluations
-        self._interface = Interface(pool.recipe, pool.schema, pool.actions, settings.agent.history)
+        self._pool, self._settings, self._folder, self._budget = pool, settings, folder, budget
+        saved = load_snapshot(folder / CHECKPOINT) if earlier else None
+        algo = choose_algorithm(settings, pool.actions, demos is not None)
+        algo = settings.agent.algo or saved["identity"]["algorithm"] if saved else algo
+        check_goals(pool, settings)
+        self._identity = identity(pool, encoders, settings, algo)
+        if earlier and saved:
+            self._check_identity(saved["identity"])
+            seed, encoders = earlier.seed, load_encoders(folder / ENCODER)
+        self.env = PoolVecEnv(pool, seed, with_info=settings.agent.her)
+        schema = earlier.interface.schema if earlier else measure_sensors(self.env, seed, budget.steps)
+        self._encoders, self._interface = encoders, Interface(pool.recipe, schema, pool.actions, settings.agent.history)
         self._seeds = env_seeds(seed, "select", settings.agent.eval_episodes)
-        self.env = PoolVecEnv(pool, seed)
-        on_device = {key: copy.deepcopy(encoder).to(device) for key, encoder in encoders.items()}
-        venv = VecEncode(self.env, on_device, settings.agent.history, pool.schema)
-        self._algorithm = build_model(venv, settings, pool.actions, seed, device)
+        self._venv, self._algorithm = build(self.env, schema, encoders, settings, algo, seed, device)
+        check_room(pool, self._venv.policy_input.size, settings, algo, budget, folder)
         self._rate = self._algorithm.lr_schedule(1.0)
-        start_folder(folder, self._interface, encoders, settings, seed)
-        self._logs = Logs(folder, self.env)
-        self._algorithm.set_logger(self._logs.logger)
-        self._begun = budget.elapsed
-        self._rows, self._status, self._reserved = 0, "", 0.0
-        self._longest = 0
-        self._evaluation_step_seconds: float | None = None
-        self._may_pause = False
-        self._kept_training_return = -math.inf
+        self.pace = Pace(self.env, budget, len(self._seeds), later_evaluations)
+        self._rows, self._status, self._stretch, self._may_pause = 0, "", 1, False
+        self._finished, self._evaluation_seconds = False, 0.0
         self.kept_steps: int | None = None
         self.kept_return: float | None = None
+        self._kept_training_return: float | None = None
+        start_folder(folder, self._interface, encoders, settings, seed)
+        self._logs = Logs(folder, self.env, saved["logs"] if saved else ())
+        self._algorithm.set_logger(self._logs.logger)
+        if saved:
+            self._restore(saved)
+        elif demos is not None:
+            self._study(demos)
 
-    def train(self) -> None:
+    def train(self) -> TimeSplit:
+        evaluations, self._interval = self._settings.agent.evaluations, Interval(self._settings.agent.checkpoint_seconds)
+        before, self.env.waiting_seconds = self._clocks(), 0.0
         try:
             with Progress("train-agent") as self._progress:
-                for stretch in range(1, self._settings.evaluations + 1):
-                    self._pause_at = stretch / self._settings.evaluations
+                while not (self._finished or stop_requested()):
                     self._algorithm.learn(2**62, self, log_interval=None, reset_num_timesteps=False)  # pyright: ignore[reportArgumentType]
-                    self._algorithm.end_episodes()
-                    last = self._over()
+                    end_episodes(self._algorithm)
+                    last = self.pace.over() or self._stretch == evaluations
                     self._evaluate(last)
-                    if last or stop_requested():
-                        break
-                self._progress.update(self._used() if stop_requested() else 1.0, self._describe())
+                    self._finished, self._stretch = last and not stop_requested(), min(self._stretch + 1, evaluations)
+                    self._checkpoint()
+                self._progress.update(self.pace.used() if stop_requested() else 1.0, self._describe())
+        except (LatentpilotError, FloatingPointError, ValueError) as error:
+            if isinstance(error, FloatingPointError) or not is_finite(self._algorithm):
+                raise self._diverged() from error
+            if not isinstance(error, LatentpilotError) or not self._algorithm.num_timesteps:
+                raise
+            self._checkpoint()
+            raise LatentpilotError(f"{error}\nThe training so far is in {self._folder}; --resume carries on.") from error
         finally:
-            if self.env.env_steps and self.kept_return is None and (policy := self._policy()).is_finite():
-                self._keep(policy, None)
-            self._logs.close(self.kept_steps)
+            with suppress(OSError):
+                self._logs.close(self.kept_steps)
+        seconds, own, envs = (now - then for now, then in zip(self._clocks(), before, strict=True))
+        parts = self._venv.encoding_seconds, self.env.waiting_seconds, self._evaluation_seconds
+        return TimeSplit(seconds - sum(parts), *parts, envs, (own + envs) / (seconds * usable_cores()))
 
-    def episodes_per_evaluation(self) -> int:
-        """Whole rounds of the pool, as many as a small share of the time allows."""
-        rounds = _EVALUATION_SHARE * self._budget.seconds / self._round_seconds()
-        return min(len(self._seeds), len(self._pool) * max(1, int(min(rounds, len(self._seeds)))))
+    def _clocks(self) -> tuple[float, float, float]:
+        return time.perf_counter(), time.process_time(), self._pool.cpu_seconds()
 
-    def _round_seconds(self) -> float:
-        """A generous guess at the time in which every worker plays one episode."""
-        steps = max(self.env.env_steps, 1)
-        longest = self._longest or steps / len(self._pool)
-        length = min(2 * longest, self._pool.time_limit or math.inf)
-        per_step = self._evaluation_step_seconds or (self._budget.elapsed - self._begun) / steps
-        return 1.1 * length * len(self._pool) * per_step + 1e-3
+    def _study(self, demos: Dataset) -> None:
+        model, agent = self._algorithm, self._settings.agent
+        assert isinstance(model, OffPolicy)
+        recorded = watch(demos, self._venv.policy_input, self._pool.actions, self._pool.recipe.repeat)
+        count = fill_replay(model.replay, demos, recorded, agent.demo_share, with_rewards=not agent.her)
+        say(f"The replay starts with {count:,} recorded transitions.")
+        model.learning_starts = 0
+        model.train(int(min(_DEMO_UPDATES, self._budget.steps)), model.batch_size)
 
-    def _used(self) -> float:
-        available = self._budget.seconds - self._reserved - _WRITING_SECONDS - self._begun
-        by_time = (self._budget.elapsed - self._begun) / available if available > 0 else 1.0
-        return min(1.0, max(by_time, self.env.env_steps / self._budget.steps))
+    def _check_identity(self, saved: Mapping[str, Any]) -> None:
+        for name, value in self._identity.items():
+            if saved.get(name, value) != value:
+                was = f" ({saved[name]}, not {value})" if isinstance(value, str | int | float) else ""
+                raise LatentpilotError(
+                    f"{self._folder} was trained with another {name}{was}. Resume with the same one, or start again."
+                )
 
-    def _over(self) -> bool:
-        after_next = self.env.env_steps + len(self._pool) * self._pool.recipe.repeat
-        return self._used() >= 1 or after_next > self._budget.steps or stop_requested()
+    def _checkpoint(self) -> None:
+        """One file holds all that resuming needs. Until an evaluation has chosen a policy, the latest is kept too."""
+        if not is_finite(self._algorithm):
+            raise FloatingPointError
+        if self._kept_training_return is None and self.kept_return is None:
+            self._keep(None, None)
+        state = {
+            "identity": self._identity,
+            "model": model_state(self._algorithm),
+            "env": self.env.state(),
+            "pace": self.pace.state(),
+            "logs": self._logs.rows,
+            "kept": (self.kept_steps, self.kept_return, self._kept_training_return),
+            "stretch": self._stretch,
+            "finished": self._finished,
+        }
+        with self._interval:
+            save_snapshot(self._folder / CHECKPOINT, state)
+
+    def _restore(self, saved: Mapping[str, Any]) -> None:
+        restore_model(self._algorithm, saved["model"])
+        self.env.restore(saved["env"])
+        self.pace.restore(saved["pace"])
+        self.kept_steps, self.kept_return, self._kept_training_return = saved["kept"]
+        used = self.pace.used()
+        self._stretch = min(saved["stretch"], math.floor(used * self._settings.agent.evaluations) + 1)
+        self._finished = saved["finished"] and self.pace.over()
+        self._follow_schedules(used)
+        say(f"Resuming after {self.env.env_steps:,} env steps.")
+
+    def _diverged(self) -> LatentpilotError:
+        kept = (self._folder / CHECKPOINT).exists()
+        return LatentpilotError(
+            "The loss is no longer a number. Try a lower learning rate. "
+            + (f"The last good checkpoint and the best agent are in {self._folder}." if kept else "Nothing was kept.")
+        )
 
     def _on_rollout_start(self) -> None:
         # Pausing later in a rollout would throw it away.
         self._may_pause = True
+        if self._interval.due():
+            self._checkpoint()
 
     def _on_step(self) -> bool:
-        used = self._used()
+        used = self.pace.used()
         if used * _LOG_ROWS >= self._rows:
             self._rows = math.floor(used * _LOG_ROWS) + 1
-            self._checkpoint_progress(used)
+            self._follow_schedules(used)
+            self._take_stock()
         self._progress.update(used, f"{self.env.env_steps:,} steps{self._status}")
-        pause, self._may_pause = self._may_pause and used >= self._pause_at, False
-        return not (pause or self._over())
+        pause = self._may_pause and used >= self._stretch / self._settings.agent.evaluations
+        self._may_pause = False
+        return not (pause or self.pace.over())
 
-    def _checkpoint_progress(self, used: float) -> None:
-        """What need not be done at every step."""
-        final = self._settings.final_rate
-        self._algorithm.lr_schedule = ConstantSchedule(self._rate * min(1.0, final + 2 * (1 - final) * (1 - used)))
-        if used >= _MOST_WARM_UP and isinstance(self._algorithm, FastSAC):
-            self._algorithm.learning_starts = min(self._algorithm.learning_starts, self.num_timesteps)
-        self._longest = max([self._longest, *(episode.length for episode in self._logs.recent())])
-        rounds = math.ceil(self.episodes_per_evaluation() / len(self._pool))
-        wanted = (1 + self._later) * rounds * self._round_seconds()
-        # The first steps are slow, and say little about what an evaluation will cost.
-        self._reserved = min(wanted, _MOST_RESERVED * self._budget.seconds) if used > 0.05 else 0.0
+    def _follow_schedules(self, used: float) -> None:
+        model, final, dqn = self._algorithm, self._settings.agent.final_rate, self._settings.dqn
+        model.lr_schedule = ConstantSchedule(self._rate * min(1.0, final + 2 * (1 - final) * (1 - used)))
+        if used >= _MOST_WARM_UP and isinstance(model, OffPolicy):
+            model.learning_starts = min(model.learning_starts, model.num_timesteps)
+        if isinstance(model, DQN):
+            model.exploration_schedule = ConstantSchedule(max(dqn.final_random, 1 - used / dqn.exploration))
+
+    def _take_stock(self) -> None:
+        if not is_finite(self._algorithm):
+            raise FloatingPointError
+        self.pace.note_training(self._logs.recent())
         self._logs.write(self._budget.elapsed)
         self._status = self._describe().partition(" steps")[2]
         if not self.env.episodes and self._pool.time_limit is None and self.n_calls >= ENDLESS:
@@ -147,45 +229,33 @@ class Session(BaseCallback):
 
     def _describe(self) -> str:
         scores = (("return", self._logs.recent_return()), ("best evaluation", self.kept_return))
-        return f"{self.env.env_steps:,} steps" + "".join(f", {name} {x:.1f}" for name, x in scores if x is not None)
-
-    def _policy(self) -> Policy:
-        return greedy_policy(self._algorithm, self._pool.actions)
+        text = f"{self.env.env_steps:,} steps" + "".join(f", {name} {x:.1f}" for name, x in scores if x is not None)
+        return text if (success := self._logs.recent_success()) is None else f"{text}, success {success:.0%}"
 
     def _evaluate(self, last: bool) -> None:
-        policy = self._policy()
-        if not policy.is_finite():
-            kept = f"The best agent so far is in {self._folder}." if self.kept_steps else "Nothing was kept."
-            raise LatentpilotError(f"The policy's weights are no longer numbers. Try a lower learning rate. {kept}")
-        seeds = self._seeds[: self.episodes_per_evaluation()]
-        left = (self._budget.seconds_left - _WRITING_SECONDS) / (1 + self._later)
-        budget = Budget(seconds=left if last else min(left, 3 * _EVALUATION_SHARE * self._budget.seconds))
+        if not is_finite(self._algorithm):
+            raise FloatingPointError
+        seeds, budget = self._seeds[: self.pace.episodes_per_evaluation()], self.pace.evaluation_budget(last)
+        agent = Agent(self._interface, self._encoders, greedy_policy(self._algorithm, self._pool.actions))
         steps_before = self._pool.env_steps
-        episodes = play(self._pool, Agent(self._interface, self._encoders, policy), seeds, budget)
-        steps = self._pool.env_steps - steps_before
-        if steps > 10 * len(self._pool):
-            self._evaluation_step_seconds = budget.elapsed / steps
-        self._longest = max([self._longest, *(episode.length for episode in episodes)])
+        episodes = play(self._pool, agent, seeds, budget)
+        steps, recent = self._pool.env_steps - steps_before, self._logs.recent_return()
+        self.pace.note_evaluation(episodes, steps, budget.elapsed)
+        self._evaluation_seconds += budget.elapsed
         if len(episodes) == len(seeds):
             self._logs.write(self._budget.elapsed, episodes)
             score = fmean(episode.total_reward for episode in episodes)
             if self.kept_return is None or score >= self.kept_return:
-                self._keep(policy, score)
-        elif (self._logs.recent_return() or 0.0) >= self._kept_training_return:
+                self._keep(score, recent)
+        elif recent is not None and (self._kept_training_return is None or recent >= self._kept_training_return):
             # With no time to evaluate, the training return is the best evidence that there is.
-            self._keep(policy, None)
-        unbroken = max(steps, self.env.env_steps // self._settings.evaluations) // len(self._pool)
-        if (
-            last
-            and unbroken > _SUSPECT_STEPS
-            and not (self._pool.episodes or self._pool.time_limit or stop_requested())
-        ):
+            self._keep(None, recent)
+        unbroken = max(steps, self.env.env_steps // self._settings.agent.evaluations) // len(self._pool)
+        if last and unbroken > _SUSPECT_STEPS and not (self._pool.episodes or self._pool.time_limit or stop_requested()):
             raise never_ends(self._pool, unbroken)
 
-    def _keep(self, policy: Policy, score: float | None) -> None:
-        save_policy(self._folder, policy, self.env.env_steps)
+    def _keep(self, score: float | None, training_return: float | None) -> None:
+        save_policy(self._folder, greedy_policy(self._algorithm, self._pool.actions), self.env.env_steps)
         with atomic(self._folder / MODEL) as temporary:
             self._algorithm.save(temporary)
-        self.kept_steps, self.kept_return = self.env.env_steps, score
-        recent = self._logs.recent_return()
-        self._kept_training_return = -math.inf if recent is None else recent
+        self.kept_steps, self.kept_return, self._kept_training_return = self.env.env_steps, score, training_return

@@ -1,4 +1,4 @@
-"""What FastSAC and FastPPO share: a hand-written update that stands in for SB3's, and leaves no trace in a zip."""
+"""What the fast algorithms share: a hand-written update that stands in for SB3's, and leaves no trace in a zip."""
 
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -20,6 +20,17 @@ class _Optimising(Protocol):
 
 
 Learner = TypeVar("Learner", bound=_Optimising)
+
+
+def refusal(model: BaseAlgorithm, feature: str) -> ValueError:
+    return ValueError(f"{type(model).__name__} does not support {feature}. Use the stock SB3 algorithm for that.")
+
+
+def check_observations(model: BaseAlgorithm, env: Any) -> None:
+    """Called before SB3's constructor, whose advice for a Dict would lead to a policy that is refused too."""
+    space = getattr(env, "observation_space", None)
+    if space is not None and not (isinstance(space, spaces.Box) and len(space.shape) == 1):
+        raise refusal(model, f"observations other than one flat Box, such as {space}")
 
 
 class StandIn(BaseAlgorithm, Generic[Learner]):
@@ -64,29 +75,20 @@ class StandIn(BaseAlgorithm, Generic[Learner]):
         # Loading rebuilds the schedule from `learning_rate`, and one that was swapped in may not pickle.
         return [*super()._excluded_save_params(), "_built", "lr_schedule"]
 
-    def _refusal(self, feature: str) -> ValueError:
-        return ValueError(f"{type(self).__name__} does not support {feature}. Use the stock SB3 algorithm for that.")
-
-    def _check_observations(self, env: Any) -> None:
-        """Called before SB3's constructor, whose advice for a Dict would lead to a policy that is refused too."""
-        space = getattr(env, "observation_space", None)
-        if space is not None and not (isinstance(space, spaces.Box) and len(space.shape) == 1):
-            raise self._refusal(f"observations other than one flat Box, such as {space}")
-
-    def _check_settings(self, *policies: type) -> None:
-        self._check_observations(self)
+    def _check_settings(self) -> None:
+        check_observations(self, self)
         # By name, because a class that was pickled by value comes back as another object.
-        if self.policy_class.__name__ not in [policy.__name__ for policy in policies]:
-            raise self._refusal(f'policies other than "MlpPolicy", such as {self.policy_class.__name__}')
+        if self.policy_class.__name__ not in (self.policy_aliases["MlpPolicy"].__name__, "LayerNormPolicy"):
+            raise refusal(self, f'policies other than "MlpPolicy", such as {self.policy_class.__name__}')
         options = self.policy_kwargs
         if self.use_sde:
-            raise self._refusal("gSDE (use_sde=True)")
+            raise refusal(self, "gSDE (use_sde=True)")
         if (activation := options.get("activation_fn", nn.ReLU)) not in ACTIVATIONS:
-            raise self._refusal(f"activations other than ReLU and Tanh, such as {activation}")
+            raise refusal(self, f"activations other than ReLU and Tanh, such as {activation}")
         if options.get("features_extractor_class", FlattenExtractor) is not FlattenExtractor:
-            raise self._refusal("a features extractor")
+            raise refusal(self, "a features extractor")
         if options.get("optimizer_class", torch.optim.Adam) is not torch.optim.Adam:
-            raise self._refusal("optimisers other than Adam")
+            raise refusal(self, "optimisers other than Adam")
         for option in ("amsgrad", "decoupled_weight_decay"):
             if (options.get("optimizer_kwargs") or {}).get(option):
-                raise self._refusal(f"Adam's {option}")
+                raise refusal(self, f"Adam's {option}")

@@ -1,12 +1,14 @@
 """`latentpilot collect`."""
 
+from pathlib import Path
+
 from ...data.budget import stop_gently
 from ...data.collect import Collected, record
 from ...data.dataset import Dataset
 from ...data.envs.checks import check_start
 from ...data.envs.pool import EnvPool
-from ...data.files import OutputFolder, PathLike
-from ...data.shard import DATASET_FILES
+from ...data.files import OutputFolder, PathLike, current
+from ...data.shard import DATASET_FILES, SHARDS
 from ..resolve import Overrides, resolve, resolve_after
 
 
@@ -26,6 +28,8 @@ def collect(
 ) -> Collected:
     """Record frames from `env`, exploring at random or playing `agent`."""
     flags, player = {"frames": frames}, None
+    # After a crash there may be nothing to append to yet.
+    append = append and any(current(Path(out)).glob(SHARDS))
     if not append:
         OutputFolder(out, DATASET_FILES, force)
     if agent is not None:

@@ -8,6 +8,7 @@ from statistics import fmean, pstdev
 from ...data.budget import Budget, stop_gently, stop_requested
 from ...data.cores import default_workers
 from ...data.envs.make import names_code
+from ...data.envs.player import success_rate
 from ...data.envs.pool import EnvPool
 from ...data.errors import LatentpilotError
 from ...data.files import PathLike
@@ -53,6 +54,8 @@ def evaluate(
         raise LatentpilotError(f"Play one episode or more, not {episodes}.")
     agent = agent if isinstance(agent, Agent) else load_agent(agent, device)
     stored = agent.interface.recipe
+    if env is None and not stored.id:
+        raise LatentpilotError("This agent learned from a recording, which names no env. Give one with --env.")
     if env is None and names_code(stored.id):
         raise LatentpilotError(
             f"This agent was trained in {stored.id!r}, which is code, and a file is never run unless you name it. "
@@ -81,13 +84,12 @@ def evaluate_on(
         watchers = [image_use.watch, *([stack.enter_context(film(path, pool, agent, force))] if path else [])]
         played = play(pool, agent, range(seed, seed + episodes), budget, progress, watchers, overtime)
     returns = [episode.total_reward for episode in played]
-    successes = [episode.success for episode in played]
     return Evaluation(
         mean_return=fmean(returns) if played else None,
         std_return=pstdev(returns) if played else None,
         returns=returns,
         lengths=[episode.length for episode in played],
-        success_rate=fmean(map(bool, successes)) if any(success is not None for success in successes) else None,
+        success_rate=success_rate(played),
         uses_images=image_use.uses_images() if played else None,
         video=path,
         seconds=budget.elapsed,

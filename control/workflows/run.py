@@ -3,6 +3,7 @@
 import itertools
 import math
 import re
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -11,32 +12,38 @@ import msgspec
 from ...ae.device import pick_device
 from ...ae.settings import AeSettings
 from ...ae.store import Encoders
-from ...ae.train import train_encoder
+from ...ae.train import picture_path, train_encoder
 from ...data.budget import Budget, stop_gently, stop_requested
 from ...data.collect import record
 from ...data.dataset import Dataset
 from ...data.envs.checks import check_start
 from ...data.envs.pool import EnvPool
 from ...data.errors import LatentpilotError
-from ...data.files import OutputFolder, PathLike, check_file_free
-from ...data.shard import DATASET_FILES
-from ..agent_files import AGENT_FILES, load_agent
+from ...data.files import ENCODER_MARK, UNFINISHED, OutputFolder, PathLike, check_file_free, current
+from ...data.shard import DATASET_FILES, SHARDS
+from ...data.sources import open_frames
+from ..agent_files import AGENT_FILES, CURVE, load_agent, resumable
 from ..learning.algorithms import choose_algorithm
+from ..learning.readiness import check_goals
+from ..learning.session import TimeSplit
 from ..resolve import Overrides, resolve_after
 from ..settings import Settings
 from ..video import check_video
 from .evaluate import evaluate_on
+from .journal import Journal, open_journal
 from .train_agent import agent_budget, recipe_behind, train_on
 
 # Collection takes at most this share of a step budget.
 _COLLECTED_STEPS = 0.2
 _MOST_AE_SECONDS = 150.0
+_ENCODER = "encoder.safetensors"
 
 
 @dataclass(frozen=True)
 class Run:
     """What a run wrote and scored. Stages that were given, or not reached, are None."""
 
+    folder: Path | None = None
     dataset: Path | None = None
     encoder: Path | None = None
     picture: Path | None = None
@@ -52,6 +59,7 @@ class Run:
     env_steps: int = 0
     eval_steps: int = 0
     seconds: float = 0.0
+    time_split: TimeSplit | None = None
     interrupted: bool = False
 
 
@@ -63,6 +71,8 @@ def run(
     dataset: PathLike | None = None,
     encoder: Encoders | None = None,
     algo: str | None = None,
+    her: bool | None = None,
+    demos: PathLike | None = None,
     steps: int | None = None,
     minutes: float | None = None,
     episodes: int | None = None,
@@ -70,85 +80,115 @@ def run(
     seed: int = 0,
     device: str = "auto",
     force: bool = False,
+    resume: bool = False,
     config: PathLike | None = None,
     settings: Overrides | None = None,
 ) -> Run:
     """Go from an env to a scored agent. With neither `steps` nor `minutes`, it takes five minutes.
 
     `dataset` skips collection, and `encoder` skips the autoencoder too. `out` defaults to a new folder in runs/.
+    `resume` carries on in `out` with its settings, and the budget counts what was spent before.
     """
     if dataset is not None and encoder is not None:
         raise LatentpilotError("An encoder needs no dataset. Give one of --dataset and --encoder.")
-    frames = Dataset(dataset) if dataset is not None else None
-    stored = recipe_behind(encoder) if encoder is not None else frames.recipe if frames else None
-    flags = {"algo": algo, "steps": steps, "minutes": minutes, "eval_episodes": episodes}
-    chosen = resolve_after(stored, env, config, settings, agent=flags)
-    budget, folder = agent_budget(chosen.agent), Path(out) if out is not None else _new_folder(env)
-    # Every output is checked now, so that no stage's work is lost to a later one's refusal.
-    output = OutputFolder(folder / "agent", AGENT_FILES, force)
-    if encoder is None and frames is None:
-        OutputFolder(folder / "dataset", DATASET_FILES, force)
-    pick_device(device)
-    with EnvPool(chosen.env, chosen.workers) as pool:
-        choose_algorithm(chosen, pool.actions)
+    if resume and out is None:
+        raise LatentpilotError("--resume needs the run's folder: --out DIR")
+    folder = Path(out) if out is not None else _new_folder(env)
+    with ExitStack() as stack:
+        journal = stack.enter_context(open_journal(folder, resume))
+        frames = stack.enter_context(open_frames(dataset)) if dataset is not None else None
+        stored = recipe_behind(encoder) if encoder is not None else frames.recipe if frames else None
+        flags = {"algo": algo, "her": her, "steps": steps, "minutes": minutes, "eval_episodes": episodes}
+        chosen = resolve_after(stored, env, config, settings, journal.settings, agent=flags)
+        budget, resume, force = agent_budget(chosen.agent), journal.resumed, force or journal.forced
+        given = "--encoder" if encoder is not None else "--dataset" if frames else None
+        journal.check(chosen, given)
+        # Every output is checked now, so that no stage's work is lost to a later one's refusal.
+        OutputFolder(folder / "agent", AGENT_FILES, force, resume)
+        if given is None:
+            OutputFolder(folder / "dataset", DATASET_FILES, force, resume)
+        pick_device(device)
+        pool = stack.enter_context(EnvPool(chosen.env, chosen.workers))
+        choose_algorithm(chosen, pool.actions, demos is not None)
+        check_goals(pool, chosen)
         if video is not None:
-            check_video(Path(video), force)
+            check_video(Path(video), force or resume)
         if encoder is None:
-            check_file_free(folder / "encoder.safetensors", force)
+            check_file_free(folder / _ENCODER, force or resume, ENCODER_MARK)
         if chosen.checks:
             check_start(pool, seed)
-        result = Run(env_steps=pool.env_steps)
+        journal.begin(msgspec.structs.replace(chosen, workers=len(pool)), given, seed, force, budget, pool.env_steps)
+        result = Run()
         if encoder is None:
-            result = _learn_to_see(pool, frames, folder, chosen, budget, seed, device, force)
+            result = _learn_to_see(pool, frames, folder, chosen, budget, journal, device)
             encoder = result.encoder
+        result = replace(result, env_steps=journal.env_steps)
         if encoder is not None and not stop_requested():
-            rest = Budget(chosen.agent.steps and max(1, chosen.agent.steps - result.env_steps), budget.seconds_left)
-            trained, count = train_on(pool, encoder, output, chosen, rest, seed, device, later_evaluations=1)
+            rest = Budget(chosen.agent.steps and max(1, chosen.agent.steps - journal.env_steps), budget.seconds_left)
+            # Until a replacement has begun, the agent in the folder is the one to be replaced.
+            carry_on = journal.enter("agent") and (not journal.forced or (folder / "agent" / UNFINISHED).exists())
+            with OutputFolder(folder / "agent", AGENT_FILES, force, carry_on) as output:
+                earlier = resumable(output.path) if carry_on else None
+                trained, count = train_on(pool, encoder, output.path, chosen, rest, journal.seed, device, demos, earlier, 1)
+            if not stop_requested():
+                journal.note_replaced()
+            budget.spend(budget.seconds_left - rest.seconds_left if math.isfinite(budget.seconds) else 0)
             # Better a little late than with no score at all.
             closing, overtime = Budget(seconds=max(0.0, budget.seconds_left)), 5 + 0.05 * budget.seconds
-            scored = evaluate_on(
-                pool, load_agent(trained.agent), episodes or count, seed, closing, video, force, overtime
-            )
+            agent, before = load_agent(output.path), pool.env_steps
+            scored = evaluate_on(pool, agent, episodes or count, journal.seed, closing, video, force or resume, overtime)
             shared = ("mean_return", "std_return", "success_rate", "uses_images", "video")
             result = replace(
                 result,
                 **{name: getattr(scored, name) for name in shared},
                 returns=tuple(scored.returns),
-                agent=trained.agent,
-                curve=trained.curve,
+                agent=output.path,
+                curve=output.path / CURVE,
                 env_steps=result.env_steps + trained.env_steps,
+                eval_steps=trained.eval_steps + pool.env_steps - before,
+                time_split=trained.time_split,
             )
-        eval_steps = pool.env_steps - result.env_steps
-    return replace(result, eval_steps=eval_steps, seconds=budget.elapsed, interrupted=stop_requested())
+    return replace(result, folder=folder, seconds=budget.elapsed, interrupted=stop_requested())
 
 
 def _learn_to_see(
-    pool: EnvPool,
-    frames: Dataset | None,
-    folder: Path,
-    settings: Settings,
-    budget: Budget,
-    seed: int,
-    device: str,
-    force: bool,
+    pool: EnvPool, frames: Dataset | None, folder: Path, settings: Settings, budget: Budget, journal: Journal, device: str
 ) -> Run:
     result = Run()
     if frames is None:
-        count = int(min(settings.collect.frames, max(2, _COLLECTED_STEPS * budget.steps / pool.recipe.repeat)))
-        seconds = settings.run.collect_share * budget.seconds if math.isfinite(budget.seconds) else None
-        collected = record(pool, folder / "dataset", count, seconds=seconds, seed=seed, force=force)
-        frames, result = Dataset(collected.dataset), Run(dataset=collected.dataset)
+        result = Run(dataset=_collect(pool, folder / "dataset", settings, budget, journal))
+        frames = Dataset(result.dataset or folder)
     cameras = pool.schema.cameras
     if len(cameras) == len(frames.cameras) == 1:
         # A lone camera's name does not matter: imported frames cannot know what the env calls it.
         cameras = dict(zip(frames.cameras, cameras.values(), strict=True))
     frames.check_cameras(cameras, pool.recipe.id)
-    result = replace(result, env_steps=pool.env_steps)
     if stop_requested():
         return result
-    path = folder / "encoder.safetensors"
-    trained = train_encoder(frames, path, _ae_settings(settings, budget), seed=seed, device=device, force=force)
+    path = folder / _ENCODER
+    if journal.is_past("encoder"):
+        return replace(result, encoder=path, picture=picture_path(path))
+    carry_on = journal.enter("encoder")
+    ae, begun = _ae_settings(settings, budget), budget.elapsed
+    trained = train_encoder(frames, path, ae, seed=journal.seed, device=device, force=journal.forced, resume=carry_on)
+    budget.spend(max(0.0, trained.seconds - (budget.elapsed - begun)))
     return replace(result, encoder=trained.encoder, picture=trained.picture, val_psnr=trained.val_psnr)
+
+
+def _collect(pool: EnvPool, out: Path, settings: Settings, budget: Budget, journal: Journal) -> Path:
+    if journal.is_past("dataset"):
+        return out
+    count = int(min(settings.collect.frames, max(2, _COLLECTED_STEPS * budget.steps / pool.recipe.repeat)))
+    seconds = settings.run.collect_share * budget.seconds if math.isfinite(budget.seconds) else None
+    # A replacement that was cut short starts again, as the frames in the folder are then the old ones.
+    append = journal.enter("dataset") and not journal.forced and any(current(out).glob(SHARDS))
+    held = len(Dataset(out)) if append else 0
+    journal.env_steps += held * pool.recipe.repeat
+    if held >= count:
+        return out
+    done = record(pool, out, count - held, seconds=seconds, seed=journal.seed, append=append, force=journal.forced)
+    journal.env_steps += done.env_steps
+    return done.dataset
 
 
 def _ae_settings(settings: Settings, budget: Budget) -> AeSettings:

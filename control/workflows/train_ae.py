@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from os import PathLike as OsPathLike
 
 from ...ae.store import Encoders
-from ...ae.train import TrainedEncoder, train_encoder
+from ...ae.train import TrainedEncoder, train_encoder, unfinished_settings
 from ...data.dataset import Dataset
 from ...data.files import PathLike
 from ..resolve import Overrides, resolve
@@ -20,12 +20,14 @@ def train_ae(
     seed: int = 0,
     device: str = "auto",
     force: bool = False,
+    resume: bool = False,
     config: PathLike | None = None,
     settings: Overrides | None = None,
 ) -> TrainedEncoder:
     """Train an encoder, with the preset of the env that the frames came from. `start` is one to fine-tune."""
     dataset = Dataset(datasets) if isinstance(datasets, str | OsPathLike) else Dataset(*datasets)
     env = dataset.recipe.id if dataset.recipe else ""
+    earlier = {"ae": unfinished} if resume and (unfinished := unfinished_settings(out)) else None
     # An encoder that is fine-tuned keeps its own shape, whatever the preset's is.
-    chosen = resolve("" if start else env, config, settings, ae={"steps": steps, "minutes": minutes})
-    return train_encoder(dataset, out, chosen.ae, start=start, seed=seed, device=device, force=force)
+    chosen = resolve("" if start else env, config, settings, None, earlier, ae={"steps": steps, "minutes": minutes})
+    return train_encoder(dataset, out, chosen.ae, start=start, seed=seed, device=device, force=force, resume=resume)

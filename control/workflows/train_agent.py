@@ -1,8 +1,11 @@
 """`latentpilot train-agent`."""
 
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
+
+import msgspec
 
 from ...ae.device import pick_device, torch_threads
 from ...ae.encoder import Encoder
@@ -12,9 +15,10 @@ from ...data.cores import keep_freed_memory, usable_cores
 from ...data.envs.checks import check_start
 from ...data.envs.pool import EnvPool
 from ...data.envs.recipe import Recipe
-from ...data.files import OutputFolder, PathLike
-from ..agent_files import AGENT_FILES, CURVE
-from ..learning.session import Session
+from ...data.files import OutputFolder, PathLike, current
+from ...data.sources import open_frames
+from ..agent_files import AGENT_FILES, CURVE, Header, resumable
+from ..learning.session import Session, TimeSplit
 from ..resolve import Overrides, resolve_after
 from ..settings import AgentSettings, Settings
 
@@ -33,6 +37,7 @@ class TrainedAgent:
     env_steps: int
     eval_steps: int
     seconds: float
+    time_split: TimeSplit
     interrupted: bool
 
 
@@ -53,48 +58,63 @@ def train_agent(
     out: PathLike,
     *,
     algo: str | None = None,
+    her: bool | None = None,
+    demos: PathLike | None = None,
     steps: int | None = None,
     minutes: float | None = None,
     seed: int = 0,
     device: str = "auto",
     force: bool = False,
+    resume: bool = False,
     config: PathLike | None = None,
     settings: Overrides | None = None,
 ) -> TrainedAgent:
-    """Train an agent on a frozen encoder's latents. With neither `steps` nor `minutes`, it takes five minutes."""
-    flags = {"algo": algo, "steps": steps, "minutes": minutes}
-    chosen = resolve_after(recipe_behind(encoder), env, config, settings, agent=flags)
-    budget, output = agent_budget(chosen.agent), OutputFolder(out, AGENT_FILES, force)
-    with EnvPool(chosen.env, chosen.workers) as pool:
+    """Train an agent on a frozen encoder's latents. With neither `steps` nor `minutes`, it takes five minutes.
+
+    `resume` carries on from the last checkpoint with its settings, and the budget counts what was spent before it.
+    """
+    flags = {"algo": algo, "her": her, "steps": steps, "minutes": minutes}
+    output = OutputFolder(out, AGENT_FILES, force, resume)
+    earlier = resumable(current(output.path)) if resume else None
+    chosen = resolve_after(recipe_behind(encoder), env, config, settings, earlier and earlier.settings, agent=flags)
+    budget = agent_budget(chosen.agent)
+    with output, EnvPool(chosen.env, chosen.workers) as pool:
         if chosen.checks:
             check_start(pool, seed)
         checked = pool.env_steps
         budget.steps = max(1, budget.steps - checked)
-        trained = train_on(pool, encoder, output, chosen, budget, seed, device)[0]
-    return replace(trained, env_steps=checked + trained.env_steps)
+        trained = train_on(pool, encoder, output.path, chosen, budget, seed, device, demos, earlier)[0]
+    return replace(trained, agent=output.path, curve=output.path / CURVE, env_steps=checked + trained.env_steps)
 
 
 def train_on(
     pool: EnvPool,
     encoder: Encoders,
-    output: OutputFolder,
+    folder: Path,
     settings: Settings,
     budget: Budget,
     seed: int,
     device: str,
+    demos: PathLike | None = None,
+    earlier: Header | None = None,
     later_evaluations: int = 0,
 ) -> tuple[TrainedAgent, int]:
     """Train in a borrowed pool. Also returns how many episodes each later evaluation has time for."""
     encoders = encoders_for(pool.schema.cameras, encoder, pool.recipe.id)
-    steps_before = pool.env_steps
+    # A resumed replay has a column for each worker, however many cores there are then.
+    settings = msgspec.structs.replace(settings, workers=len(pool))
     keep_freed_memory()
     # The workers have a core each, where there are that many; the learner gets what is left.
-    with output, torch_threads(min(_MOST_THREADS, max(1, usable_cores() - len(pool)))):
-        session = Session(pool, encoders, settings, output.path, budget, seed, pick_device(device), later_evaluations)
-        session.train()
+    with torch_threads(min(_MOST_THREADS, max(1, usable_cores() - len(pool)))):
+        with open_frames(demos) if demos is not None and not earlier else nullcontext() as recorded:
+            session = Session(
+                pool, encoders, settings, folder, budget, seed, pick_device(device), later_evaluations, recorded, earlier
+            )
+        others = pool.env_steps - session.env.env_steps
+        split = session.train()
     steps = session.env.env_steps
-    eval_steps = pool.env_steps - steps_before - steps
+    eval_steps = pool.env_steps - steps - others
     trained = TrainedAgent(
-        output.path, output.path / CURVE, session.kept_return, steps, eval_steps, budget.elapsed, stop_requested()
+        folder, folder / CURVE, session.kept_return, steps, eval_steps, budget.elapsed, split, stop_requested()
     )
-    return trained, session.episodes_per_evaluation()
+    return trained, session.pace.episodes_per_evaluation()

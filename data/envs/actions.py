@@ -56,6 +56,20 @@ class ActionMap(Record, frozen=True):
             action = action.round()
         return action.clip(low, high).astype(self.dtype).reshape(self.shape)
 
+    def from_env(self, actions: NDArray[Any]) -> NDArray[np.float32]:
+        """The choices (n, axes) that come nearest to a batch of the env's actions."""
+        actions, low, high = np.reshape(actions, (len(actions), -1)).astype(float), np.array(self.low), np.array(self.high)
+        if self.kind != "box":
+            return (actions.clip(low, high) - low).round().astype(np.float32)
+        if self.matrix is None:
+            choices = 2 * (actions - low) / np.where(high > low, high - low, 1) - 1
+        else:
+            # An action at its limit may have been clipped there, so it counts only where nothing else does.
+            weights = np.where((actions > low) & (actions < high), 1, 1e-4) * np.where(actions == 0, 1e-4, 1)
+            weighted = np.array(self.matrix).T * weights[:, None]
+            choices = (np.linalg.pinv(weighted @ np.array(self.matrix)) @ weighted @ actions[..., None])[..., 0]
+        return choices.clip(-1, 1).astype(np.float32)
+
 
 def map_actions(space: spaces.Space[Any], recipe: Recipe) -> ActionMap:
     if isinstance(space, spaces.Box):

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from ..budget import Budget, stop_requested
 from ..errors import LatentpilotError
 from ..progress import say
+from ..schema import DESIRED
 from .faults import Fault, FaultError
 from .pool import EnvPool
 from .trial import LONGEST_STRETCH, Trace, Trial, wander
@@ -21,8 +22,6 @@ _SUSPICIOUS_SECONDS = 20.0
 _REPLAY_SECONDS = 10.0
 # Fewer equal moments from one seed could be an opening in which the controls are still locked.
 _SURELY_IGNORED = 150
-# A fixed goal's picture never changes.
-_GOAL = "desired_goal"
 
 
 @dataclass(frozen=True)
@@ -59,7 +58,8 @@ def check_start(pool: EnvPool, seed: int) -> None:
 def examine(pool: EnvPool, seed: int) -> Findings:
     """Try the env for a few seconds, and for longer only if it looks faulty."""
     trial, found, budget = Trial(pool, seed), Findings(), Budget(seconds=_SUSPICIOUS_SECONDS)
-    watched = {key: camera for key, camera in trial.cameras.items() if _GOAL not in key.split("/")}
+    # A fixed goal's picture never changes.
+    watched = {key: camera for key, camera in trial.cameras.items() if DESIRED not in key.split("/")}
     try:
         trial.play(lambda: budget.elapsed > _USUAL_SECONDS and all(c.moves for c in watched.values()), budget)
         found.faults.extend(trial.faults.values())

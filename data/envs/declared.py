@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium import spaces
 from numpy.typing import NDArray
 
-from ..schema import IMAGE, Observation, Schema, leaves
+from ..schema import IMAGE, STATE, Observation, Schema, leaves
 from .faults import Fault
 
 # Rounding may put a float this far beyond its bound.
@@ -16,7 +16,7 @@ _SLACK = 1e-5
 
 def breaches(observation: Observation, space: spaces.Space[Any], schema: Schema, env: str) -> list[Fault]:
     """Where the agent's inputs are not what `space` promises. Each camera or sensor has a kind of fault once."""
-    parts = dict(leaves(space, IMAGE))
+    parts = dict(leaves(space, STATE)) | dict(leaves(space, IMAGE))
     return [
         fault
         for key, value in observation.items()

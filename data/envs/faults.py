@@ -5,7 +5,7 @@ from typing import Literal
 
 from ..errors import LatentpilotError
 
-EnvFault = Literal["black", "frozen", "noise", "values", "dtype", "shape", "reward", "actions", "error"]
+EnvFault = Literal["black", "frozen", "noise", "values", "dtype", "shape", "reward", "actions", "goal", "error"]
 EncoderFault = Literal["format", "range", "bgr", "flipped", "scene"]
 
 

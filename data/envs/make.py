@@ -88,6 +88,8 @@ def _import_source(source: str) -> Any:
 
 
 def _find_spec(name: str, source: str) -> EnvSpec:
+    if name.startswith("latentpilot/"):
+        importlib.import_module(".examples", __package__)
     for pattern, module, extra in _KNOWN_PACKAGES:
         if re.match(pattern, name):
             import_extra(module, extra, name)

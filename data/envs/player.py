@@ -1,8 +1,8 @@
 """Plays one env as its recipe says: frames out, mapped and repeated actions in."""
 
 import math
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import gymnasium as gym
@@ -11,11 +11,12 @@ from gymnasium.wrappers import TimeLimit
 from numpy.typing import NDArray
 
 from ..errors import LatentpilotError
-from ..schema import IMAGE, STATE, Observation, Schema, infer_schema, leaves
-from ..spec import infer_spec
+from ..inputs import infer_schema
+from ..schema import ACHIEVED, DESIRED, INFO, STATE, Observation, Schema, leaves
 from .actions import ActionMap, map_actions
 from .declared import breaches
 from .faults import Fault, FaultError
+from .goal_reward import GoalReward, pack_info, unpack_info
 from .recipe import Recipe
 
 
@@ -26,6 +27,7 @@ class Description(NamedTuple):
     actions: ActionMap
     time_limit: int | None
     fps: float
+    computes_reward: bool
 
 
 class Episode(NamedTuple):
@@ -36,13 +38,20 @@ class Episode(NamedTuple):
     success: bool | None
 
 
+def success_rate(episodes: Sequence[Episode]) -> float | None:
+    """None if the env never says. Some say so only when they succeed."""
+    said = any(episode.success is not None for episode in episodes)
+    return sum(bool(episode.success) for episode in episodes) / len(episodes) if said else None
+
+
 class Outcome(NamedTuple):
-    """What one decision led to. `steps` counts the env's own steps."""
+    """What one decision led to. `steps` counts the env's own steps. `info` is the last one's, packed, if it is asked for."""
 
     reward: float = 0.0
     steps: int = 0
     terminated: bool = False
     episode: Episode | None = None
+    info: bytes | None = None
 
 
 class Player:
@@ -52,21 +61,22 @@ class Player:
         self.env = env
         self._recipe = recipe
         self._actions = map_actions(env.action_space, recipe)
-        self._schema = infer_schema(env.observation_space, recipe.layout)
+        self._schema = infer_schema(env.observation_space, recipe, self._sample_info, self._sample_frame)
         if not self._schema.cameras:
-            self._schema = self._rendered_schema()
-        self._drawing = _Drawing(env, recipe.draw_method) if recipe.draw_method and recipe.repeat > 1 else None
-
-    def _rendered_schema(self) -> Schema:
-        self.env.reset(seed=0)
-        frame = self._render()
-        spec = None if frame is None else infer_spec(frame.shape, frame.dtype, self._recipe.layout)
-        if spec is None:
             raise LatentpilotError(
-                f"{self._recipe.id} has no image in its observation, and renders none. Put a camera image in the "
+                f"{recipe.id} has no image in its observation, and renders none. Put a camera image in the "
                 'observation, or make render() return one for render_mode="rgb_array".'
             )
-        return Schema({IMAGE: spec}, {}, rendered=True)
+        self.with_info = False
+        self._drawing = _Drawing(env, recipe.draw_method) if recipe.draw_method and recipe.repeat > 1 else None
+
+    def _sample_info(self) -> dict[str, Any]:
+        _, info = self.env.reset(seed=0)
+        return info | self.env.step(self._actions.to_env(np.zeros(self._actions.axes)))[4]
+
+    def _sample_frame(self) -> NDArray[Any] | None:
+        self.env.reset(seed=0)
+        return self._render()
 
     def _render(self) -> NDArray[Any] | None:
         try:
@@ -80,11 +90,13 @@ class Player:
         while isinstance(layer, gym.Wrapper):
             limit = layer._max_episode_steps if isinstance(layer, TimeLimit) else limit
             layer = layer.env
-        return Description(self._schema, self._actions, limit, float(self.env.metadata.get("render_fps") or 30))
+        fps = float(self.env.metadata.get("render_fps") or 30)
+        return Description(self._schema, self._actions, limit, fps, self.env.has_wrapper_attr("compute_reward"))
 
     def reset(self, seed: int | None, training: bool) -> None:
         self.training = training
-        self._raw, _ = self.env.reset(seed=seed)
+        self._raw, self._info = self.env.reset(seed=seed)
+        self._paid: float | None = None
         self._return, self._length, self._unrewarded = 0.0, 0, 0
 
     def step(self, choice: NDArray[Any]) -> Outcome:
@@ -96,7 +108,7 @@ class Player:
             step = partial(self.env.step, self._actions.to_env(choice))
             result = self._drawing.skip(step) if self._drawing and steps < recipe.repeat else step()
             self._raw, reward, terminated, truncated, info = result
-            reward = float(np.asarray(reward).item())
+            self._info, self._paid = info, (reward := float(np.asarray(reward).item()))
             total += reward
             self._return += reward
         if not math.isfinite(total):
@@ -106,23 +118,49 @@ class Player:
         self._length += steps
         self._unrewarded = 0 if total > 0 else self._unrewarded + 1
         ended = terminated or truncated or (self.training and 0 < recipe.patience <= self._unrewarded)
+        packed = pack_info(info) if self.with_info else None
         if not ended:
-            return Outcome(total, steps)
+            return Outcome(total, steps, info=packed)
         success = bool(info["is_success"]) if "is_success" in info else None
         terminal = bool(terminated) and not (self.training and recipe.endless)
-        return Outcome(total, steps, terminal, Episode(self._return, self._length, success))
+        return Outcome(total, steps, terminal, Episode(self._return, self._length, success), packed)
 
     def observe(self) -> Observation:
-        """The agent's inputs. Behind a rendered frame, the env's state is not among them."""
-        if self._schema.rendered:
-            return self._schema.select(self.env.render())
-        return self._schema.select(self._drawing.finish(self._raw) if self._drawing else self._raw)
+        """The agent's inputs. Behind a rendered frame, the env's state is among them only if it was asked for."""
+        raw = self._drawing.finish(self._raw) if self._drawing else self._raw
+        return self._schema.select(raw, self._info, self.env.render() if self._schema.rendered else None)
+
+    @cached_property
+    def _goal_reward(self) -> GoalReward:
+        space = dict(leaves(self.env.observation_space, STATE))[ACHIEVED]
+        return GoalReward(self.env.get_wrapper_attr("compute_reward"), space)
+
+    def goal_rewards(self, achieved: NDArray[Any], desired: NDArray[Any], infos: Sequence[bytes]) -> NDArray[Any]:
+        return self._goal_reward(achieved, desired, [unpack_info(info) for info in infos])
+
+    def goal_faults(self) -> list[Fault]:
+        """Whether `compute_reward` fails to give the reward that the latest step paid."""
+        if self._paid is None or ACHIEVED not in self._schema.sensors or not self._schema.goals:
+            return []
+        if not self.env.has_wrapper_attr("compute_reward"):
+            return []
+        achieved, desired = (np.asarray(self._raw[key])[None] for key in (ACHIEVED, DESIRED))
+        try:
+            computed = float(self.goal_rewards(achieved, desired, [pack_info(self._info)])[0])
+        except LatentpilotError as error:
+            return [Fault("goal", f"In {self._recipe.id}: {str(error).splitlines()[0]}.", str(error).splitlines()[-1])]
+        if math.isclose(computed, self._paid, rel_tol=1e-3, abs_tol=1e-5):
+            return []
+        problem = f"In {self._recipe.id}, step paid {self._paid:g}, but compute_reward gives {computed:g} for that step."
+        fix = "--her learns from compute_reward alone. Make step return compute_reward(achieved, desired, info)."
+        return [Fault("goal", problem, fix)]
 
     def breaches(self) -> list[Fault]:
-        """Where the observation is not what the env declares. A rendered frame is not declared at all."""
-        if self._schema.rendered:
-            return []
-        return breaches(self.observe(), self.env.observation_space, self._schema, self._recipe.id)
+        """Where the observation is not what the env declares. A rendered frame and info are not declared at all."""
+        keys = [key for key in self._schema.keys if key != self._schema.render_key and not key.startswith(INFO)]
+        observation = self.observe() if keys else {}
+        declared = {key: observation[key] for key in keys}
+        return breaches(declared, self.env.observation_space, self._schema, self._recipe.id) + self.goal_faults()
 
     def state(self) -> Observation:
         """The state behind a rendered frame, for probes to read from a dataset."""

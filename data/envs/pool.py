@@ -16,6 +16,7 @@ from typing import Any, Literal
 
 import cloudpickle
 import numpy as np
+import psutil
 from numpy.typing import NDArray
 
 from ..cores import default_workers
@@ -94,7 +95,7 @@ class EnvPool:
                 self._processes.append(process)
         timeout = max(_START_SECONDS, self.recipe.timeout)
         descriptions: list[Description] = [self._answer(index, timeout) for index in range(workers)]
-        self.schema, self.actions, self.time_limit, self.fps = descriptions[0]
+        self.schema, self.actions, self.time_limit, self.fps, self.computes_reward = descriptions[0]
         # A file, not /dev/shm, which containers keep small. The system serves both from the same page cache.
         for index in range(workers):
             path = os.path.join(self._folder.name, str(index))
@@ -108,11 +109,15 @@ class EnvPool:
     def __len__(self) -> int:
         return len(self._pipes)
 
-    def reset(self, index: int, seed: int, training: bool, with_state: bool = False) -> None:
+    def cpu_seconds(self) -> float:
+        """The processor time that the workers have used."""
+        return sum(sum(psutil.Process(process.pid).cpu_times()[:2]) for process in self._processes if process.is_alive())
+
+    def reset(self, index: int, seed: int, training: bool, with_state: bool = False, with_info: bool = False) -> None:
         """Start an episode. Training episodes follow the recipe's training-only rules, and restart by themselves."""
         if index in self._pending:
             self.receive(index)
-        self._send(index, "reset", seed, training, with_state)
+        self._send(index, "reset", seed, training, with_state, with_info)
 
     def step(self, index: int, choice: NDArray[Any]) -> None:
         self._send(index, "step", choice)
@@ -135,6 +140,11 @@ class EnvPool:
         """Where the env's latest observation is not what it declares. No command may be pending."""
         self._send(index, "breaches")
         return self._answer(index)
+
+    def goal_rewards(self, achieved: NDArray[Any], desired: NDArray[Any], infos: list[bytes]) -> NDArray[Any]:
+        """The env's `compute_reward` for a batch of goals and packed infos. No command may be pending."""
+        self._send(0, "goal_rewards", achieved, desired, infos)
+        return self._answer(0)
 
     def ready(self, indices: Iterable[int]) -> list[int]:
         """Wait until some of these workers have replied, and say which."""

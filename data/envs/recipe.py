@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..spec import Kind, Layout
+from ..spec import Layout
 from ..stored import Count, Natural, Positive, Record
 
 
@@ -16,8 +16,6 @@ class Recipe(Record, frozen=True):
     # Numbers to set on the unwrapped env, by dotted path, for options that its constructor lacks.
     attributes: dict[str, int | float] = {}  # noqa: RUF012
     layout: Layout | None = None
-    # What each channel of a camera holds, by camera, where its shape and dtype mislead.
-    kinds: dict[str, tuple[Kind, ...]] = {}  # noqa: RUF012
     # The agent's inputs, by key: only these, and never those. "render" and "info/NAME" must be asked for.
     observe: tuple[str, ...] = ()
     ignore: tuple[str, ...] = ()

@@ -53,8 +53,8 @@ class _Server:
     def attach(self, path: str) -> None:
         self._slots = map_frames(path, self.description.schema)
 
-    def reset(self, seed: int, training: bool, with_state: bool) -> Reply:
-        self._with_state = with_state
+    def reset(self, seed: int, training: bool, with_state: bool, with_info: bool) -> Reply:
+        self._with_state, self.player.with_info = with_state, with_info
         self.player.reset(seed, training)
         return Reply(self._publish(0), Outcome())
 
@@ -70,6 +70,9 @@ class _Server:
 
     def breaches(self) -> list[Fault]:
         return self.player.breaches()
+
+    def goal_rewards(self, achieved: NDArray[Any], desired: NDArray[Any], infos: list[bytes]) -> NDArray[Any]:
+        return self.player.goal_rewards(achieved, desired, infos)
 
     def _publish(self, slot: int) -> View:
         observation = self.player.observe()

@@ -1,0 +1,82 @@
+"""Checkpoints: nested state as one safetensors file, which one rename commits and nothing unpickles."""
+
+import random
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..data.errors import LatentpilotError
+from ..data.stored import Record, parse_header
+from .store import read_tensors, write_tensors
+
+KIND = "checkpoint"
+VERSION = 1
+
+
+class _Header(Record, frozen=True):
+    # Plain JSON, but for {"tensor": NAME}, {"array": NAME}, {"tuple": [...]} and {"items": [[KEY, VALUE], ...]}.
+    state: Any
+    kind: str = KIND
+    version: int = VERSION
+
+
+def save_snapshot(path: Path, state: Mapping[str, Any]) -> None:
+    """Write dicts, lists and tuples of tensors, arrays, text and finite numbers."""
+    tensors: dict[str, Tensor] = {}
+
+    def pack(value: Any) -> Any:
+        if isinstance(value, Tensor | np.ndarray):
+            name = str(len(tensors))
+            tensors[name] = value.detach().cpu().clone() if isinstance(value, Tensor) else torch.tensor(value)
+            return {"tensor" if isinstance(value, Tensor) else "array": name}
+        if isinstance(value, Mapping):
+            return {"items": [[key, pack(item)] for key, item in value.items()]}
+        if isinstance(value, list | tuple):
+            items = [pack(item) for item in value]
+            return {"tuple": items} if isinstance(value, tuple) else items
+        return value.item() if isinstance(value, np.generic) else value
+
+    header = _Header(pack(state))
+    write_tensors(path, tensors, header)
+
+
+def load_snapshot(path: Path) -> dict[str, Any]:
+    tensors, text = read_tensors(path, KIND)
+
+    def unpack(value: Any) -> Any:
+        match value:
+            case {"tensor": name}:
+                return tensors[name]
+            case {"array": name}:
+                return tensors[name].numpy()
+            case {"items": items}:
+                return {key: unpack(item) for key, item in items}
+            case {"tuple": items}:
+                return tuple(map(unpack, items))
+            case list():
+                return list(map(unpack, value))
+        return value
+
+    try:
+        return dict(unpack(parse_header(text, _Header, KIND, VERSION, path).state))
+    except (KeyError, TypeError, ValueError) as error:
+        raise LatentpilotError(f"{path} is damaged: its contents do not match its header.") from error
+
+
+def random_state() -> dict[str, Any]:
+    """The state of every global generator."""
+    cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+    numpy = np.random.get_state(legacy=False)
+    return {"python": random.getstate(), "numpy": numpy, "torch": torch.get_rng_state(), "cuda": cuda}
+
+
+def set_random_state(state: Mapping[str, Any]) -> None:
+    random.setstate(state["python"])
+    np.random.set_state(state["numpy"])
+    torch.set_rng_state(state["torch"])
+    if torch.cuda.is_available():
+        torch.cuda.set_rng_state_all(state["cuda"][: torch.cuda.device_count()])

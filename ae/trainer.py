@@ -1,0 +1,150 @@
+"""Trains one denoising autoencoder, for one camera or for several that share it."""
+
+import copy
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..data.budget import Budget, stop_requested
+from ..data.dataset import Dataset
+from ..data.errors import LatentpilotError
+from ..data.progress import Progress
+from ..data.schema import DESIRED
+from ..data.spec import FrameSpec
+from .calibrate import measure, psnr, spread_over, survey
+from .corrupt import Corrupt, warp
+from .encoder import Encoder, EncoderInfo
+from .feed import Feed, Indices, hold_out
+from .graph import Graphed
+from .losses import denoising_loss
+from .models import Architecture, Autoencoder
+from .muon import Muon
+from .prepare import Prepare
+from .settings import AeSettings
+from .snapshot import random_state, set_random_state
+
+_WARM_UP_STEPS = 20
+_WEIGHT_DECAY = 0.05
+# Measuring the latents and writing the files takes about as long as this many steps.
+_CLOSING_STEPS = 50
+# Reading the loss makes a GPU wait.
+_CHECK_EVERY = 20
+# A goal's picture stays the same for a whole episode.
+_GOAL_STRIDE = 8
+
+
+def _architecture(settings: AeSettings, spec: FrameSpec, fixed_camera: bool) -> Architecture:
+    keypoints = settings.keypoints
+    if keypoints is None:
+        keypoints = settings.latent_dim // 4 if fixed_camera else 0
+    if 2 * keypoints >= settings.latent_dim:
+        raise LatentpilotError(f"{keypoints} keypoints need --latent-dim {2 * keypoints + 1} or more.")
+    return Architecture(keypoints, settings.latent_dim - 2 * keypoints, settings.width, spec.depths)
+
+
+class Trainer:
+    """`steps` counts its gradient steps, those before a checkpoint included."""
+
+    def __init__(
+        self,
+        dataset: Dataset,
+        keys: Sequence[str],
+        spec: FrameSpec,
+        settings: AeSettings,
+        start: Encoder | None,
+        seed: int,
+        device: torch.device,
+    ) -> None:
+        torch.manual_seed(seed)
+        self._settings, self._recipe, self._spec, self._seed = settings, dataset.recipe, spec, seed
+        self._feed = Feed(dataset, keys, Prepare(spec).to(device), settings.cache_mb << 20)
+        train, held = hold_out(dataset.episode, settings.validation, np.random.default_rng(seed))
+        self._episode = np.concatenate([dataset.episode + number * dataset.episodes for number in range(len(keys))])
+        offsets = {key: number * len(dataset) for number, key in enumerate(keys)}
+        self._train = np.concatenate([train[:: _GOAL_STRIDE if key == DESIRED else 1] + offsets[key] for key in keys])
+        moving = [offsets[key] for key in keys if key != DESIRED] or [0]
+        self._moving, self._held = (np.concatenate([rows + offset for offset in moving]) for rows in (train, held))
+        self._scene = survey(self._feed[spread_over(self._train, 192)], spec.depths)
+        if start:
+            self._model = copy.deepcopy(start.model).requires_grad_(True)
+        else:
+            self._model = Autoencoder(_architecture(settings, spec, self._scene.fixed_camera), spec.hwc[2], spec.seen)
+            self._model.contrast.copy_(self._scene.contrast)
+        self._model.background.copy_(self._scene.background)
+        self._model.to(device)
+        self._corrupt = Corrupt(spec.kinds, settings.corruption).to(device)
+        # Warping would blend missing depth with its neighbours.
+        self._warp = not (self._scene.fixed_camera or spec.depths) and len(self._train) < settings.warp_below
+        self._rate, self._ramp = torch.zeros((), device=device), torch.zeros((), device=device)
+        self._optimiser = Muon(self._model.parameters(), self._rate, _WEIGHT_DECAY)
+        self._clean = self._feed[np.resize(self._train, settings.batch_size)]
+        self._loss = torch.zeros((), device=device)
+        self._epoch: tuple[int, Indices] = -1, self._train
+        self.steps = 0
+
+    def state(self) -> dict[str, Any]:
+        model, optimiser = self._model.state_dict(), self._optimiser.state()
+        return {"model": model, "optimiser": optimiser, "steps": self.steps, "random": random_state()}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self._model.load_state_dict(state["model"])
+        self._optimiser.restore(state["optimiser"])
+        self.steps = state["steps"]
+        set_random_state(state["random"])
+
+    def _batch(self) -> Indices:
+        """The order of frames follows from the step count alone, so it needs no checkpoint."""
+        size = self._settings.batch_size
+        batches = math.ceil(len(self._train) / size)
+        epoch, position = divmod(self.steps, batches)
+        if epoch != self._epoch[0]:
+            order = np.random.default_rng([self._seed, epoch]).permutation(self._train)
+            self._epoch = epoch, np.resize(order, (batches, size))
+        return self._epoch[1][position]
+
+    def _step(self) -> None:
+        clean = warp(self._clean) if self._warp else self._clean
+        self._model.zero_grad()
+        corrupted = self._corrupt(self._model.fill(clean))
+        loss = denoising_loss(self._model, corrupted, clean, self._scene.fixed_camera, self._ramp)
+        loss.backward()
+        self._optimiser.step()
+        self._loss.copy_(loss.detach())
+
+    def train(self, budget: Budget, sound: Callable[[], None]) -> None:
+        """`sound` is called now and then, at moments when the weights are known to be numbers."""
+        step = Graphed(self._step, self._rate.device)
+        begun, first, checks, score = budget.elapsed, self.steps, 0, ""
+        done = self.steps > 0 and budget.over(self.steps)
+        with Progress("train-ae") as progress:
+            while not done:
+                used = budget.used(self.steps)
+                self._clean.copy_(self._feed[self._batch()])
+                self.steps += 1
+                self._ramp.fill_(min(1, 2 * used))
+                self._rate.fill_(self._settings.learning_rate * min(self.steps / _WARM_UP_STEPS, 1, 1.5 * (1 - used)))
+                step()
+                if used * 8 >= checks + 1:
+                    checks = math.floor(used * 8)
+                    score = f", held-out PSNR {psnr(self._model, self._feed, spread_over(self._held, 64)):.1f} dB"
+                closing = _CLOSING_STEPS * (budget.elapsed - begun) / (self.steps - first)
+                done = budget.over(self.steps) or (self.steps > first + _WARM_UP_STEPS and budget.seconds_left < closing)
+                progress.update(1.0 if done and not stop_requested() else used, f"{self.steps:,} steps{score}")
+                if done or self.steps % _CHECK_EVERY == 0:
+                    if not all(tensor.isfinite().all() for tensor in (self._loss, *self._model.parameters())):
+                        raise LatentpilotError("The autoencoder's loss is no longer a number. Try a lower ae.learning_rate.")
+                    sound()
+
+    def finish(self) -> Encoder:
+        model = copy.deepcopy(self._model)
+        statistics = measure(model, self._scene, self._feed, self._episode, self._moving, self._held)
+        return Encoder(EncoderInfo(self._spec, model.architecture, statistics, self._recipe), model)
+
+    def examples(self, encoder: Encoder) -> list[tuple[str, Tensor]]:
+        clean = self._feed[spread_over(self._held, 8)]
+        corrupted = self._corrupt(self._model.fill(clean))
+        return [("clean", clean), ("corrupted", corrupted), ("rebuilt", encoder.rebuild(encoder.embed(corrupted)))]

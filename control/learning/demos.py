@@ -1,0 +1,97 @@
+"""Recorded episodes as a policy would have seen them."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from ...data.dataset import Dataset
+from ...data.envs.actions import ActionMap
+from ...data.errors import LatentpilotError
+from ...data.schema import Observation, Schema
+from ..policy_input import PolicyInput
+from .replay import Replay
+
+_BATCH = 128
+
+
+class Recorded(NamedTuple):
+    """One row per decision. `choices` is NaN where no action was recorded, as at an episode's last frame."""
+
+    rows: NDArray[np.int64]
+    inputs: NDArray[np.float32]
+    choices: NDArray[np.float32]
+    episode: NDArray[np.int64]
+
+
+def sensor_columns(dataset: Dataset, schema: Schema) -> Observation:
+    return {key: dataset.column(f"sensors/{key}") for key in schema.sensors}
+
+
+def _camera_names(dataset: Dataset, schema: Schema) -> dict[str, str]:
+    # A lone camera's name does not matter: imported frames cannot know what the env calls it.
+    alone = len(schema.cameras) == len(dataset.cameras) == 1
+    return {key: dataset.camera(None if alone else key) for key in schema.cameras}
+
+
+@torch.no_grad()
+def watch(dataset: Dataset, policy_input: PolicyInput, actions: ActionMap, repeat: int) -> Recorded:
+    """Encode a dataset. A recording of every step is thinned to the decisions of an agent that repeats actions."""
+    recorded_repeat = dataset.recipe.repeat if dataset.recipe else 1
+    if repeat % recorded_repeat:
+        raise LatentpilotError(
+            f"{dataset} was recorded with env.repeat={recorded_repeat}, which cannot make up this run's {repeat}."
+        )
+    names, sensors = _camera_names(dataset, policy_input.schema), sensor_columns(dataset, policy_input.schema)
+    for key, name in names.items():
+        policy_input.encoders[key].check_camera(dataset.cameras[name], name, str(dataset))
+    taken = dataset.column("action").reshape(len(dataset), -1)
+    if taken.shape[1] != len(actions.low):
+        raise LatentpilotError(f"{dataset} has actions of {taken.shape[1]} numbers, but the env takes {len(actions.low)}.")
+    step = np.arange(len(dataset)) - np.searchsorted(dataset.episode, dataset.episode)
+    rows = np.flatnonzero((step % (repeat // recorded_repeat) == 0) | (np.diff(dataset.episode, append=-1) != 0))
+    known = np.isfinite(taken[rows]).all(1, keepdims=True)
+    choices = np.where(known, actions.from_env(np.nan_to_num(taken[rows])), np.nan).astype(np.float32)
+
+    batches = []
+    for part in np.split(rows, range(_BATCH, len(rows), _BATCH)):
+        frames = {key: dataset.frames(part, name) for key, name in names.items()}
+        batches.append(policy_input.see(policy_input.tensors(frames | {k: v[part] for k, v in sensors.items()})))
+    seen = {key: torch.cat([batch[key] for batch in batches]) for key in batches[0]}
+    episode, index = dataset.episode[rows], np.arange(len(rows))
+    opening = np.searchsorted(episode, episode)
+    earlier = np.maximum(index[:, None] - np.arange(1, policy_input.history), opening[:, None])
+    last_action = torch.from_numpy(np.nan_to_num(np.roll(choices, 1, 0)))
+    state = policy_input.latent(seen)[torch.from_numpy(earlier)]
+    inputs = policy_input.combine(seen, last_action, state, torch.from_numpy(index == opening))[0].cpu().numpy()
+    # A row with a gap in its sensors is of no use.
+    choices[~np.isfinite(inputs).all(1)] = np.nan
+    return Recorded(rows, inputs, choices, episode)
+
+
+def fill_replay(replay: Replay, dataset: Dataset, recorded: Recorded, share: float, with_rewards: bool) -> int:
+    """Put every recorded transition into an empty replay, and return their number."""
+    if with_rewards and "reward" not in dataset.columns:
+        raise LatentpilotError(f"{dataset} has no rewards, so it cannot start a replay. Leave ENV out to imitate it.")
+    rows, inputs, choices, episode = recorded
+    paid = dataset.column("reward").ravel() if with_rewards else np.zeros(len(dataset))
+    rewards = np.add.reduceat(paid, rows)
+    terminal = dataset.column("terminal").ravel()[rows] == 1 if "terminal" in dataset.columns else rows < 0
+    final, acted = np.diff(episode, append=-1) != 0, np.isfinite(choices).all(1) & np.isfinite(rewards)
+    # Some formats end on the last action and have no frame after it. That counts only if nothing could follow.
+    following = np.arange(len(rows)) + ~final
+    stops = np.where(final, terminal, terminal[following] & ~acted[following])
+    starts = np.flatnonzero(acted & np.isfinite(inputs[following]).all(1) & (~final | terminal))
+    steps = -(-len(starts) // replay.n_envs)
+    if not 0 < steps < replay.buffer_size // 2:
+        problem = "too many transitions for the replay; raise its buffer_size" if steps else "no actions with rewards"
+        raise LatentpilotError(f"{dataset} has {problem}.")
+    # The replay has a column for each env, so the recording is dealt into as many runs.
+    runs = np.resize(starts, (replay.n_envs, steps))
+    ends = stops[runs] | (following[runs] != np.roll(runs, -1, 1)) | final[runs]
+    for now, done in zip(runs.T, ends.T, strict=True):
+        infos: list[dict[str, Any]] = [{"TimeLimit.truncated": not stop} for stop in stops[now]]
+        replay.add(inputs[now], inputs[following[now]], choices[now], rewards[now], done, infos)
+    replay.favour_contents(share)
+    return len(starts)

@@ -1,0 +1,48 @@
+"""TD3's arithmetic, which is DDPG's too."""
+
+import torch
+from stable_baselines3 import TD3
+from torch import Tensor
+
+from .adam import FlatAdam
+from .mlp import Mlp, network, stages
+from .replay import Replay
+from .replay_learner import ReplayLearner
+
+
+class Td3Learner(ReplayLearner):
+    def __init__(self, model: TD3, replay: Replay) -> None:
+        super().__init__(model, replay, "critic_loss", "actor_loss")
+        self._actor, self._target_actor = network(model.actor.mu), network(model.actor_target.mu)
+        self._critics, self._targets = network(*model.critic.q_networks), network(*model.critic_target.q_networks)
+        self._first_critic = Mlp(stages(model.critic.q_networks[0]), self._critics.flat)
+        self._actor_adam = FlatAdam(model.actor.optimizer, self._actor.flat)
+        self._critic_adam = FlatAdam(model.critic.optimizer, self._critics.flat)
+        self.optimisers = [self._actor_adam, self._critic_adam]
+
+    def _act(self) -> Tensor:
+        return self._actor.forward(self._seen)[0].clone()
+
+    def _update(self, rows: int, with_actor: bool, tau: float, noise: float, clip: float, reward_scale: float) -> None:  # pyright: ignore[reportIncompatibleMethodOverride]
+        both, taken, returns, discounts = self._replay.draw(rows)
+        before, after = both.chunk(2)
+        following = self._target_actor.forward(after)[0]
+        if clip:
+            following.add_(taken.new_empty(taken.shape).normal_(0, noise).clamp_(-clip, clip)).clamp_(-1, 1)
+        target = self._targets.forward(torch.cat((after, following), 1)).amin(0)
+        target.mul_(discounts).add_(returns, alpha=reward_scale)
+        error = self._critics.forward(torch.cat((before, taken), 1)).sub_(target)
+        share = self._one / rows
+        critic_loss = torch.dot(error.view(-1), error.view(-1)).mul_(share)
+        self._critics.backward(error.mul_(share + share))
+        self._critic_adam.step()
+        if not with_actor:
+            self._note(critic_loss)
+            return
+
+        value = self._first_critic.forward(torch.cat((before, self._actor.forward(before)[0]), 1))
+        self._note(critic_loss, value.mean().neg_())
+        self._actor.backward(self._first_critic.input_grad(share.neg_().expand(1, rows, 1), both.shape[1])[None])
+        self._actor_adam.step()
+        self._targets.flat.values.lerp_(self._critics.flat.values, tau)
+        self._target_actor.flat.values.lerp_(self._actor.flat.values, tau)
