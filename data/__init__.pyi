@@ -5,5 +5,6 @@ from .envs.recipe import Recipe as Recipe
 from .errors import LatentpilotError as LatentpilotError
 from .importers.convert import Imported as Imported
 from .importers.convert import import_frames as import_frames
+from .importers.opening import open_frames as open_frames
 from .spec import FrameSpec as FrameSpec
 from .writer import DatasetWriter as DatasetWriter

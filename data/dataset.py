@@ -1,5 +1,6 @@
 """Reads a dataset folder as one sequence of frames, episode after episode."""
 
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import lru_cache
@@ -12,41 +13,74 @@ from numpy.typing import ArrayLike, NDArray
 
 from .errors import LatentpilotError
 from .files import PathLike
-from .shard import HEADER, KIND, SHARDS, VERSION, ShardHeader, inflate
+from .shard import HEADER, KIND, SHARDS, VERSION, ShardHeader, check_frame_size, inflate
 from .spec import FrameSpec
 from .stored import parse_header
 
 # Well under macOS's default limit of 256 open files.
-_OPEN_SHARDS = 64
+_OPEN_SHARDS = 128
+# Deflate cannot shrink anything by more.
+_BEST_RATIO = 1032
 
 
 @contextmanager
 def _reading(path: Path) -> Iterator[None]:
     try:
         yield
-    except (OSError, KeyError, ValueError, RuntimeError) as error:
+    except (OSError, KeyError, ValueError, TypeError, RuntimeError) as error:
         raise LatentpilotError(
             f"{path} is damaged ({error}). Copy it again, or move it away to use the rest of the dataset."
         ) from error
 
 
-def _open_frames(path: Path, key: str) -> h5py.Dataset:
-    return cast(h5py.Dataset, h5py.File(path, "r")[f"frames/{key}"])
+def _open_frames(path: Path, key: str) -> h5py.h5d.DatasetID:
+    return _array(h5py.File(path, "r"), f"frames/{key}").id
+
+
+def _array(file: h5py.File, name: str) -> h5py.Dataset:
+    array = file[name]
+    if not isinstance(array, h5py.Dataset) or not array.shape or array.dtype.kind not in "biuf":
+        raise ValueError(f'"{name}" is not an array of numbers')
+    return array
 
 
 def _read(file: h5py.File, name: str) -> NDArray[Any]:
-    return cast(h5py.Dataset, file[name])[()]
+    array = _array(file, name)
+    # HDF5 lets a tiny file declare an array of any size.
+    if array.nbytes > 16 * file.id.get_filesize():
+        raise ValueError(f'"{name}" claims more rows than the file can hold')
+    if len(array) != len(_array(file, "step")):
+        raise ValueError(f'"{name}" and "step" differ in length')
+    return array[()]
+
+
+def _read_header(file: h5py.File, path: Path) -> ShardHeader:
+    if HEADER not in file.attrs:
+        raise LatentpilotError(f"{path} is an HDF5 file, but not a latentpilot shard. Move it out of the dataset.")
+    header = parse_header(cast(str, file.attrs[HEADER]), ShardHeader, KIND, VERSION, path)
+    rows = len(_array(file, "step"))
+    if not rows or not header.cameras:
+        raise ValueError("it has no frames")
+    for key, spec in header.cameras.items():
+        check_frame_size(str(path), spec.hwc, spec.dtype)
+        frames = _array(file, f"frames/{key}")
+        if (frames.shape, frames.dtype, frames.chunks) != ((rows, *spec.hwc), spec.dtype, (1, *spec.hwc)):
+            raise ValueError(f'its header says that "{key}" is {rows:,} chunks of {spec}, which it is not')
+        if math.prod(frames.shape) * frames.dtype.itemsize > _BEST_RATIO * file.id.get_filesize():
+            raise ValueError("it claims more frames than the file can hold")
+    return header
 
 
 class Dataset:
     """The frames in one or more dataset folders. Only an index is held in memory.
 
     `episode[i]` is frame i's episode, counted from 0; an episode's frames are consecutive and in order.
-    `columns` names what `column` can read.
+    `columns` names what `column` can read. `name` is what messages call it, if not its folders.
     """
 
-    def __init__(self, folder: PathLike, *more: PathLike) -> None:
+    def __init__(self, folder: PathLike, *more: PathLike, name: str | None = None) -> None:
         self.folders = [Path(path) for path in (folder, *more)]
+        self._name = name or ", ".join(map(str, self.folders))
         # A shard that is named twice would put the same frames in training and validation.
         self._shards = list({shard.name: shard for path in self.folders for shard in _find_shards(path)}.values())
         self._open = lru_cache(_OPEN_SHARDS)(_open_frames)
@@ -57,7 +91,7 @@ class Dataset:
         index: list[NDArray[np.int64]] = []
         for number, path in enumerate(self._shards):
             with _reading(path), h5py.File(path, "r") as file:
-                header = parse_header(cast(str, file.attrs[HEADER]), ShardHeader, KIND, VERSION, path)
+                header = _read_header(file, path)
                 episode, step = _read(file, "episode"), _read(file, "step")
                 file.visititems(self._note_column)
                 recording = recordings.setdefault(header.recording, len(recordings))
@@ -81,7 +115,11 @@ class Dataset:
         return len(self.episode)
 
     def __str__(self) -> str:
-        return ", ".join(map(str, self.folders))
+        return self._name
+
+    def close(self) -> None:
+        """Let go of the files. Reading opens them again."""
+        self._open.cache_clear()
 
     @property
     def episodes(self) -> int:
@@ -108,11 +146,11 @@ class Dataset:
         where = indices if isinstance(indices, slice) else np.atleast_1d(indices) if np.size(indices) else slice(0)
         shards, rows = self._shard[where], self._row[where]
         frames = np.empty((len(rows), *self.cameras[key].hwc), self.cameras[key].dtype)
-        for position in np.argsort(shards, kind="stable"):
-            path = self._shards[shards[position]]
-            with _reading(path):
-                _, chunk = self._open(path, key).id.read_direct_chunk((rows[position], 0, 0, 0))
-                inflate(chunk, frames[position])
+        for number in set(shards.tolist()):
+            with _reading(path := self._shards[number]):
+                chunks = self._open(path, key)
+                for position in np.flatnonzero(shards == number).tolist():
+                    inflate(chunks.read_direct_chunk((rows[position], 0, 0, 0))[1], frames[position])
         return frames
 
     def column(self, name: str) -> NDArray[Any]:
@@ -132,6 +170,10 @@ class Dataset:
             here = self._shard == number
             column[here] = values[self._row[here]]
         return cast(NDArray[Any], column)
+
+
+def is_dataset(path: PathLike) -> bool:
+    return any(Path(path).glob(SHARDS))
 
 
 def _find_shards(folder: Path) -> list[Path]:

@@ -14,12 +14,12 @@ from typing import IO
 
 from ..budget import stop_requested
 from ..errors import LatentpilotError
+from .listing import MAX_DEPTH
 
 ENDINGS = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 MAX_EXPANSION = 200
 ALWAYS_ALLOWED_BYTES = 1 << 30
 MAX_FILES = 2_000_000
-MAX_DEPTH = 32
 
 # zipfile raises RuntimeError for a password or an unknown compression method.
 _DAMAGE = (zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError, EOFError, RuntimeError, ValueError)
@@ -39,7 +39,7 @@ def unpacked(archive: Path) -> Iterator[Path]:
         members = _zip_members if archive.name.lower().endswith(".zip") else _tar_members
         try:
             with closing(members(archive)) as files:
-                _extract(files, Path(folder), max(ALWAYS_ALLOWED_BYTES, MAX_EXPANSION * archive.stat().st_size))
+                _extract(files, Path(folder), archive)
         except _DAMAGE as error:
             cause = str(error).partition("\n")[0].rstrip(":")
             raise LatentpilotError(f"it cannot be unpacked ({cause}). Copy it again, or unpack it yourself.") from error
@@ -48,7 +48,10 @@ def unpacked(archive: Path) -> Iterator[Path]:
 
 def _zip_members(path: Path) -> Members:
     with zipfile.ZipFile(path) as archive:
-        for member in archive.infolist():
+        members = archive.infolist()
+        # A zip lists its contents, so it is refused before anything is written.
+        _check_expansion(path, sum(member.file_size for member in members), len(members))
+        for member in members:
             if not member.filename.endswith(("/", "\\")):
                 with archive.open(member) as contents:
                     yield member.filename, member.file_size, contents
@@ -66,17 +69,24 @@ def _tar_members(path: Path) -> Members:
             raise tarfile.ReadError("its end is missing")
 
 
-def _extract(files: Members, folder: Path, limit: int) -> None:
+def _check_expansion(archive: Path, size: int, count: int) -> None:
+    limit = ALWAYS_ALLOWED_BYTES
+    if size > limit:
+        limit = max(limit, MAX_EXPANSION * archive.stat().st_size)
+    if size > limit or count > MAX_FILES:
+        raise LatentpilotError(
+            f"it unpacks to more than {limit / 2**30:.1f} GiB or {MAX_FILES:,} files. "
+            "If you trust it, unpack it yourself and import the folder."
+        )
+
+
+def _extract(files: Members, folder: Path, archive: Path) -> None:
     free, total = shutil.disk_usage(folder).free, 0
     for count, (name, size, contents) in enumerate(files, 1):
         if stop_requested():
             raise KeyboardInterrupt
         total += size
-        if total > limit or count > MAX_FILES:
-            raise LatentpilotError(
-                f"it unpacks to more than {limit / 2**30:.1f} GiB or {MAX_FILES:,} files. "
-                "If you trust it, unpack it yourself and import the folder."
-            )
+        _check_expansion(archive, total, count)
         if total > free:
             raise LatentpilotError(f"{folder.parent} has no room to unpack it. Set TMPDIR to a folder that has.")
         path = _place(name, folder)

@@ -1,5 +1,6 @@
 """Folders of image files. Each folder is an episode, and NAME.CAMERA.png files side by side are cameras."""
 
+import os
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -7,8 +8,8 @@ from functools import partial
 from pathlib import Path
 
 from ..schema import IMAGE
-from .listing import Listing
-from .pixels import ENDINGS, decode_image, has_colour
+from .listing import Listing, has_ending
+from .pixels import ENDINGS, decode_image, image_kind
 from .recording import Moment, Picture, Recording, Skipped
 
 _LABELLED = re.compile(r"(.+)\.([^\W\d][\w-]*)")
@@ -20,13 +21,13 @@ def read_image_folder(listing: Listing) -> Recording | None:
     episodes = {
         folder: images
         for folder, files in listing.folders.items()
-        if (images := [file for file in files if file.lower().endswith(ENDINGS)])
+        if (images := [file for file in files if has_ending(file, ENDINGS)])
     }
     if not episodes:
         return None
     cameras = _cameras(episodes)
     length = sum(map(len, episodes.values())) // len(cameras)
-    return Recording(length, _entries(listing, episodes, cameras))
+    return Recording(length, _entries(listing, episodes, cameras), portable=True)
 
 
 def _split(file: str) -> tuple[str, str]:
@@ -37,6 +38,8 @@ def _split(file: str) -> tuple[str, str]:
 
 def _cameras(episodes: Episodes) -> list[str]:
     """A label is a camera if most moments have it, so that other dots in names are not mistaken for one."""
+    if not any(file.count(".") > 1 for files in episodes.values() for file in files):
+        return [IMAGE]
     labels = Counter(label for files in episodes.values() for _, label in set(map(_split, files)))
     moments = sum(len({_split(file)[0] for file in files}) for files in episodes.values())
     cameras = [label for label, count in labels.items() if 2 * count > moments]
@@ -58,23 +61,25 @@ def _by_moment(files: list[str], cameras: list[str]) -> Iterator[dict[str, str]]
 
 def _in_colour(episodes: Episodes, cameras: list[str], camera: str) -> bool:
     """One colour image makes the camera's grey ones RGB too."""
-    return any(
-        has_colour(folder / file)
+    kinds = (
+        image_kind(folder / file)
         for folder, files in episodes.items()
         for file in files
         if len(cameras) == 1 or _split(file)[1] == camera
     )
+    return next((kind for kind in kinds if kind in ("colour", "depth")), None) == "colour"
 
 
 def _entries(listing: Listing, episodes: Episodes, cameras: list[str]) -> Iterator[Moment | Skipped]:
     colour = {camera: _in_colour(episodes, cameras, camera) for camera in cameras}
-
-    def picture(path: Path, camera: str) -> Picture:
-        return Picture(listing.name(path), partial(decode_image, path, colour[camera]))
-
     for folder, files in episodes.items():
+        prefix, place = listing.prefix(folder), f"{folder}{os.sep}"
         for found in _by_moment(files, cameras):
             if len(found) == len(cameras):
-                yield Moment(folder, {camera: picture(folder / found[camera], camera) for camera in cameras})
+                pictures = {
+                    key: Picture(prefix + found[key], partial(decode_image, place + found[key], colour[key]))
+                    for key in cameras
+                }
+                yield Moment(place, pictures, {})
             else:
-                yield Skipped(listing.name(folder / min(found.values())))
+                yield Skipped(prefix + min(found.values()))

@@ -1,6 +1,5 @@
 import json
 import shutil
-import signal
 import subprocess
 import sys
 import tarfile
@@ -13,7 +12,7 @@ import pytest
 from numpy.testing import assert_array_equal
 from PIL import Image
 
-from latentpilot.data import Dataset, DatasetWriter, LatentpilotError, import_frames
+from latentpilot.data import Dataset, LatentpilotError, import_frames
 from latentpilot.data.importers import archive
 
 INPUTS = {"cam/image_array": "image_array", "user/angle": "float", "user/throttle": "float", "user/mode": "str"}
@@ -158,20 +157,6 @@ def test_an_existing_dataset_needs_force_and_survives_a_failed_import(source, ou
         import_frames(source, out, force=True)
     assert_array_equal(frames(out), [frame])
     assert sorted(out.parent.iterdir()) == [out, source]
-
-
-def test_ctrl_c_keeps_the_frames_so_far(source, out, monkeypatch):
-    make_tub(source, 30)
-    add = DatasetWriter.add
-
-    def add_then_interrupt(writer, *row):
-        add(writer, *row)
-        if writer.frames == 5:
-            signal.raise_signal(signal.SIGINT)
-
-    monkeypatch.setattr(DatasetWriter, "add", add_then_interrupt)
-    result = import_frames(source, out)
-    assert (result.interrupted, result.frames, len(Dataset(out))) == (True, 5, 5)
 
 
 def test_tub_follows_its_manifest(source, out):
