@@ -9,6 +9,7 @@ from typer import Argument, Option
 from .. import control, data
 from . import options as o
 from .doctor import doctor
+from .info import info
 from .inspect import inspect
 from .output import command, finish, minutes_left, reporting, scores
 
@@ -141,7 +142,7 @@ def _train_ae_command(dataset: Path) -> str:
 
 @app.command("import", epilog=_examples("import ~/mycar/data --out tub", "import photos --out frames --size 120x160"))
 def import_frames(
-    source: Annotated[Path, Argument(help="An image folder or a DonkeyCar tub, also in a zip or tar file.")],
+    source: Annotated[Path, Argument(help="Images, video, a tub, npz, Minari, robomimic or LeRobot; or a zip or tar.")],
     out: Annotated[Path, Option(metavar="DATASET", help="The folder to write.")],
     size: Annotated[str | None, Option(metavar="HxW", help="Resize every frame.")] = None,
     every: Annotated[int, Option(min=1, metavar="N", help="Keep every Nth frame.")] = 1,
@@ -285,5 +286,6 @@ def evaluate(
     finish(result, as_json, scores(result), None if video else watch)
 
 
+app.command(epilog=_examples("info frames", "info agent --json"))(info)
 app.command(epilog=_examples("inspect encoder.safetensors frames --out report.html"))(inspect)
 app.command(epilog=_examples("doctor my_env.py:Arm", "doctor CarRacing-v3 --encoder encoder.safetensors"))(doctor)

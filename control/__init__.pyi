@@ -4,6 +4,7 @@ from .vec_encode import VecEncode as VecEncode
 from .workflows.collect import collect as collect
 from .workflows.doctor import doctor as doctor
 from .workflows.evaluate import evaluate as evaluate
+from .workflows.info import info as info
 from .workflows.run import run as run
 from .workflows.train_ae import train_ae as train_ae
 from .workflows.train_agent import train_agent as train_agent
