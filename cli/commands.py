@@ -168,7 +168,7 @@ def import_frames(
     ),
 )
 def train_ae(
-    datasets: Annotated[list[Path], Argument(metavar="DATASET...", help="Datasets with the same cameras.")],
+    datasets: Annotated[list[Path], Argument(metavar="DATASET...", help="Datasets or recordings of one camera set.")],
     out: Annotated[Path, Option(metavar="ENCODER", help="The .safetensors file to write.")],
     start: Annotated[Path | None, Option("--from", metavar="ENCODER", help="Fine-tune this encoder.")] = None,
     minutes: o.Minutes = None,

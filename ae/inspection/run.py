@@ -9,6 +9,7 @@ import torch
 from ...data.cores import keep_freed_memory, usable_cores
 from ...data.dataset import Dataset
 from ...data.files import PathLike, atomic, check_file_free
+from ...data.importers.opening import open_frames
 from ..device import torch_threads
 from .measures import measure
 from .readings import read_columns
@@ -59,6 +60,9 @@ def inspect_encoder(
     started, report = time.monotonic(), None if out is None else Path(out)
     if report:
         check_file_free(report, force)
+    if not isinstance(dataset, Dataset):
+        with open_frames(dataset) as opened:
+            return inspect_encoder(encoder, opened, out, key=key, frames=frames, seed=seed, device=device, force=force)
     keep_freed_memory()
     subject = Subject(encoder, dataset, key, device)
     with torch_threads(min(torch.get_num_threads(), usable_cores())), torch.random.fork_rng([]):

@@ -1,12 +1,14 @@
 """`latentpilot train-ae`."""
 
+import time
 from collections.abc import Sequence
 from os import PathLike as OsPathLike
+from pathlib import Path
 
 from ...ae.store import Encoders
 from ...ae.train import TrainedEncoder, train_encoder
-from ...data.dataset import Dataset
-from ...data.files import PathLike
+from ...data.files import PathLike, check_file_free
+from ...data.importers.opening import open_frames
 from ..resolve import Overrides, resolve
 
 
@@ -24,8 +26,12 @@ def train_ae(
     settings: Overrides | None = None,
 ) -> TrainedEncoder:
     """Train an encoder, with the preset of the env that the frames came from. `start` is one to fine-tune."""
-    dataset = Dataset(datasets) if isinstance(datasets, str | OsPathLike) else Dataset(*datasets)
-    env = dataset.recipe.id if dataset.recipe else ""
-    # An encoder that is fine-tuned keeps its own shape, whatever the preset's is.
-    chosen = resolve("" if start else env, config, settings, ae={"steps": steps, "minutes": minutes})
-    return train_encoder(dataset, out, chosen.ae, start=start, seed=seed, device=device, force=force)
+    started = time.monotonic()
+    check_file_free(Path(out), force)
+    with open_frames(*([datasets] if isinstance(datasets, str | OsPathLike) else datasets)) as dataset:
+        if minutes is not None and minutes > 0:
+            minutes = max(minutes - (time.monotonic() - started) / 60, 1e-3)
+        env = dataset.recipe.id if dataset.recipe else ""
+        # An encoder that is fine-tuned keeps its own shape, whatever the preset's is.
+        chosen = resolve("" if start else env, config, settings, ae={"steps": steps, "minutes": minutes})
+        return train_encoder(dataset, out, chosen.ae, start=start, seed=seed, device=device, force=force)
