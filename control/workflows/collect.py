@@ -1,8 +1,10 @@
 """`latentpilot collect`."""
 
+from pathlib import Path
+
 from ...data.budget import stop_gently
 from ...data.collect import Collected, record
-from ...data.dataset import Dataset
+from ...data.dataset import Dataset, is_dataset
 from ...data.envs.checks import check_start
 from ...data.envs.pool import EnvPool
 from ...data.files import OutputFolder, PathLike
@@ -26,6 +28,8 @@ def collect(
 ) -> Collected:
     """Record frames from `env`, exploring at random or playing `agent`."""
     flags, player = {"frames": frames}, None
+    # A recording that was killed before its first shard left a folder with nothing to append to.
+    append = append and (is_dataset(out) or not Path(out).is_dir())
     if not append:
         OutputFolder(out, DATASET_FILES, force)
     if agent is not None:
