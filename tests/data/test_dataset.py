@@ -1,4 +1,8 @@
 import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
 
 import h5py
 import numpy as np
@@ -110,3 +114,113 @@ def test_force_replaces_only_our_files_and_only_on_success(tmp_path):
     assert (folder / "notes.txt").read_text() == "mine"
     with pytest.raises(LatentpilotError, match="holds other files"):
         OutputFolder(tmp_path, DATASET_FILES, force=True)
+
+
+def python(code, *arguments):
+    return subprocess.run([sys.executable, "-c", code, *arguments], capture_output=True, text=True, timeout=60)
+
+
+def test_the_first_format_still_opens(tmp_path):
+    shutil.unpack_archive(Path(__file__).with_name("samples") / "dataset1.tar.xz", tmp_path, filter="data")
+    dataset = Dataset(tmp_path)
+    assert (dataset.episode.tolist(), dataset.column("reward").tolist()) == ([0, 0, 1], [0, 1, 2])
+    assert np.array_equal(dataset.frames([0, 1, 2], "depth").ravel(), np.arange(3 * 16 * 20))
+    assert dataset.frames([2], "image").tolist() == np.full((1, 16, 20, 3), 2).tolist()
+
+
+def test_noisy_frames_are_stored_and_flat_ones_compressed(tmp_path):
+    # Long enough for several of deflate's blocks.
+    noisy = np.random.default_rng(0).integers(0, 256, (3, 255, 257, 3), np.uint8)
+    with DatasetWriter(tmp_path, dict.fromkeys(["noisy", "flat"], infer_spec(noisy.shape[1:], "uint8"))) as writer:
+        for frame in noisy:
+            writer.add(0, {"noisy": frame, "flat": frame * 0})
+    assert np.array_equal(Dataset(tmp_path).frames(slice(None), "noisy"), noisy)
+    with h5py.File(next(tmp_path.glob("*.h5"))) as file:
+        assert np.array_equal(file["frames/noisy"][()], noisy)
+        assert file["frames/flat"].id.get_storage_size() < noisy.nbytes / 50
+
+
+FILL_THE_DISK = """
+import resource, sys
+import numpy as np
+from latentpilot.data import DatasetWriter, LatentpilotError
+from latentpilot.data.spec import infer_spec
+
+frames = np.random.default_rng(0).integers(0, 256, (12, 16, 20, 3), np.uint8)
+for room in range(0, 40_000, 800):
+    resource.setrlimit(resource.RLIMIT_FSIZE, (-1, -1))
+    try:
+        with DatasetWriter(f"{sys.argv[1]}/{room}", {"image": infer_spec((16, 20, 3), "uint8")}) as writer:
+            writer.add(0, {"image": frames[0]})
+            writer.flush()
+            resource.setrlimit(resource.RLIMIT_FSIZE, (room, -1))
+            for frame in frames[1:]:
+                writer.add(0, {"image": frame}, {"reward": 1.0})
+        print(room, "fits")
+    except LatentpilotError as error:
+        print(room, error)
+"""
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs resource limits")
+def test_a_disk_that_fills_at_any_byte_gives_one_error_and_keeps_committed_shards(tmp_path):
+    result = python(FILL_THE_DISK, tmp_path)
+    assert (result.returncode, result.stderr) == (0, "")
+    outcomes = dict(line.split(" ", 1) for line in result.stdout.splitlines())
+    assert outcomes["0"] != "fits" == outcomes["39200"]
+    for room, outcome in outcomes.items():
+        assert outcome == "fits" or "Free some space" in outcome
+        assert len(Dataset(tmp_path / room).frames(slice(None))) == (12 if outcome == "fits" else 1)
+        assert not list((tmp_path / room).glob(".*"))
+
+
+def test_a_killed_writers_draft_is_removed_but_a_live_ones_is_not(tmp_path):
+    write(tmp_path)
+    code = """
+import os, sys
+from latentpilot.data import Dataset, DatasetWriter
+dataset = Dataset(sys.argv[1])
+writer = DatasetWriter(sys.argv[1], dataset.cameras)
+writer.add(0, {"image": dataset.frames(0)[0]})
+os._exit(9)
+"""
+    assert python(code, tmp_path).returncode == 9
+    (left,) = tmp_path.glob(".*")
+    with DatasetWriter(tmp_path, Dataset(tmp_path).cameras) as live:
+        live.add(0, {"image": np.zeros((16, 20, 3), np.uint8)})
+        assert not left.exists()
+        write(tmp_path)
+    assert len(Dataset(tmp_path)) == 13
+    left.touch()
+    with OutputFolder(tmp_path, DATASET_FILES, force=True) as output:
+        write(output.path)
+    assert len(list(tmp_path.iterdir())) == 1
+
+
+@pytest.mark.parametrize(
+    ("lie", "message"),
+    [
+        ("foreign", "not a latentpilot shard"),
+        ("kind", "holds a latentpilot encoder"),
+        ("huge", "over the limit"),
+        ("large", "is damaged"),
+        ("hollow", "more frames than the file can hold"),
+        ("column", "more rows than the file can hold"),
+    ],
+)
+def test_a_shard_that_is_not_what_it_claims(tmp_path, lie, message):
+    write(tmp_path)
+    with h5py.File(next(tmp_path.glob("*.h5")), "r+") as file:
+        header = json.loads(file.attrs.pop("latentpilot"))
+        side = {"huge": 100_000, "large": 8000, "hollow": 8000}.get(lie)
+        if side:
+            header["cameras"]["image"]["shape"] = [side, side, 3]
+        if lie == "hollow":
+            del file["frames/image"]
+            file.create_dataset("frames/image", (6, side, side, 3), "u1", chunks=(1, side, side, 3))
+        if lie == "column":
+            file.create_dataset("action", (6, 10**10), "f8", chunks=(1, 100))
+        if lie != "foreign":
+            file.attrs["latentpilot"] = json.dumps(header | {"kind": "encoder" if lie == "kind" else "dataset"})
+    with pytest.raises(LatentpilotError, match=message):
+        Dataset(tmp_path).column("action")

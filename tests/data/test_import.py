@@ -1,5 +1,6 @@
 import json
 import shutil
+import signal
 import subprocess
 import sys
 import tarfile
@@ -10,10 +11,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
-from PIL import Image
+from PIL import Image, ImageOps
 
-from latentpilot.data import Dataset, LatentpilotError, import_frames
-from latentpilot.data.importers import archive
+from latentpilot.data import Dataset, LatentpilotError, import_frames, open_frames
+from latentpilot.data.importers import archive, drafts
+from latentpilot.data.progress import Progress
 
 INPUTS = {"cam/image_array": "image_array", "user/angle": "float", "user/throttle": "float", "user/mode": "str"}
 
@@ -277,3 +279,92 @@ def test_real_tub(out, tub_archive):
         assert last is not None
         assert_array_equal(Dataset(out).frames([999])[0], np.array(Image.open(last)))
     assert Dataset(out).column("action")[999].tolist() == [0.4978868879799249, 0.7063577006975966]
+
+
+@pytest.fixture
+def in_processes(monkeypatch):
+    """Small sources go the way of large ones."""
+    monkeypatch.setattr(drafts, "WORKERS_FROM", 0)
+    monkeypatch.setattr(drafts, "SHARD_ROWS", 4)
+    monkeypatch.setattr(drafts, "usable_cores", lambda: 2)
+
+
+def test_worker_processes_keep_order_episodes_and_names(source, out, in_processes):
+    make_tub(source, 22, deleted=[13])
+    damaged = [4, 5, 6, 7, 8, 21]
+    for index in damaged:
+        (source / f"images/{index}.png").write_bytes(b"")
+    result = import_frames(source, out)
+    kept = [index for index in range(22) if index not in (13, *damaged)]
+    assert result.skipped_files == tuple(f"images/{index}.png" for index in damaged)
+    assert [path.name[:6] for path in out.iterdir()] == ["shard-"] * 4
+    assert_array_equal(frames(out), [noise(index) for index in kept])
+    assert_array_equal(Dataset(out).column("action")[:, 0], np.array(kept) / 10)
+    assert Dataset(out).episode.tolist() == [index > 13 for index in kept]
+    for index in (15, 19):
+        save(source / f"images/{index}.png", noise(0, (20, 20, 3)))
+    refused(source, out.with_name("other"), r"15\.png is 20x20")
+
+
+@pytest.mark.parametrize("cores", [1, 2])
+def test_ctrl_c_keeps_the_frames_so_far(source, out, monkeypatch, in_processes, cores):
+    make_tub(source, 40)
+    monkeypatch.setattr(drafts, "usable_cores", lambda: cores)
+    monkeypatch.setattr(drafts, "_READ_AHEAD", 1)
+    monkeypatch.setattr(Progress, "update", lambda *_: signal.raise_signal(signal.SIGINT))
+    result = import_frames(source, out)
+    assert result.interrupted and 0 < result.frames < 40
+    assert_array_equal(frames(out), [noise(index) for index in range(result.frames)])
+    assert not list(out.glob(".*"))
+
+
+def test_jpegs_of_every_kind_match_pillows_own_reading(source, out):
+    exif = Image.Exif()
+    exif[0x0112] = 3
+    kinds = [{}, {}, {"progressive": True}, {"subsampling": 0}, {"keep_rgb": True}, {"exif": exif}, {"optimize": True}]
+    for index, options in enumerate(kinds):
+        save(source / f"{index}.jpg", noise(index), **options)
+    Image.fromarray(noise(8)).convert("CMYK").save(source / "8.jpg")
+    save(source / "9.jpg", noise(9, (12, 16)))
+    import_frames(source, out)
+    expected = [ImageOps.exif_transpose(Image.open(path)).convert("RGB") for path in sorted(source.iterdir())]
+    assert_array_equal(frames(out), np.array(expected))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("side", [9000, 10_000, 60_000])
+def test_an_image_past_the_size_limit_is_refused_from_its_header(source, out, side):
+    (source / "0.ppm").write_bytes(b"P6 %d %d 255 " % (side, side))
+    refused(source, out, r"0\.ppm is .*over the limit of 8192")
+
+
+def test_nesting_is_limited(source, out):
+    save(source.joinpath(*"a" * 33, "0.png"), noise(0))
+    refused(source, out, "nest more than 32")
+    packed = shutil.make_archive(str(source.parent / "outer" / "inner"), "zip", source)
+    refused(packed, out, "nest more than 32")
+    refused(shutil.make_archive(str(source), "zip", source.parent / "outer"), out, "holds archives")
+
+
+def test_a_recording_that_cannot_fit_on_the_disk_is_refused_at_once(source, out):
+    make_tub(source, 2)
+    manifest = source / "manifest.json"
+    manifest.write_text(manifest.read_text().replace('"current_index": 2', f'"current_index": {10**13}'))
+    refused(source, out, r"frames need about .* free")
+
+
+def test_open_frames_joins_datasets_and_recordings_and_cleans_up(source, out, tmp_path, monkeypatch, capsys):
+    make_tub(source, 3)
+    import_frames(source, out)
+    (source / "images/0.png").write_bytes(b"")
+    (tmp_path / "scratch").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "scratch"))
+    with open_frames(out, source, source) as dataset:
+        assert_array_equal(dataset.frames(slice(None)), [noise(index) for index in (0, 1, 2, 1, 2)])
+        assert (str(dataset), dataset.episodes) == (f"{out}, {source}", 2)
+    assert "images/0.png" in capsys.readouterr().err
+    save(tmp_path / "photos/0.png", noise(0, (20, 20, 3)))
+    with pytest.raises(LatentpilotError, match="photos has frames"), open_frames(out, tmp_path / "photos"):
+        pass
+    assert not any((tmp_path / "scratch").iterdir())
+    refused(out, tmp_path / "again", "needs no import")
