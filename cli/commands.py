@@ -10,6 +10,7 @@ from .. import control, data
 from ..data.errors import LatentpilotError
 from . import options as o
 from .doctor import doctor
+from .info import info
 from .inspect import inspect
 from .output import command, finish, imitation_errors, minutes_left, reporting, resume_command, scores, time_split
 
@@ -154,7 +155,7 @@ def _train_ae_command(dataset: Path) -> str:
 
 @app.command("import", epilog=_examples("import ~/mycar/data --out tub", "import photos --out frames --size 120x160"))
 def import_frames(
-    source: Annotated[Path, Argument(help="An image folder or a DonkeyCar tub, also in a zip or tar file.")],
+    source: Annotated[Path, Argument(help="Images, video, a tub, npz, Minari, robomimic or LeRobot; or a zip or tar.")],
     out: Annotated[Path, Option(metavar="DATASET", help="The folder to write.")],
     size: Annotated[str | None, Option(metavar="HxW", help="Resize every frame.")] = None,
     every: Annotated[int, Option(min=1, metavar="N", help="Keep every Nth frame.")] = 1,
@@ -180,7 +181,7 @@ def import_frames(
     ),
 )
 def train_ae(
-    datasets: Annotated[list[Path], Argument(metavar="DATASET...", help="Datasets with the same cameras.")],
+    datasets: Annotated[list[Path], Argument(metavar="DATASET...", help="Datasets or recordings of one camera set.")],
     out: Annotated[Path, Option(metavar="ENCODER", help="The .safetensors file to write.")],
     start: Annotated[Path | None, Option("--from", metavar="ENCODER", help="Fine-tune this encoder.")] = None,
     minutes: o.Minutes = None,
@@ -320,5 +321,6 @@ def evaluate(
     finish(result, as_json, scores(result), None if video else watch)
 
 
+app.command(epilog=_examples("info frames", "info agent --json"))(info)
 app.command(epilog=_examples("inspect encoder.safetensors frames --out report.html"))(inspect)
 app.command(epilog=_examples("doctor my_env.py:Arm", "doctor CarRacing-v3 --encoder encoder.safetensors"))(doctor)

@@ -17,7 +17,7 @@ from .explore import Actor, Explorer
 from .files import OutputFolder, PathLike
 from .progress import Progress
 from .resources import check_disk
-from .shard import DATASET_FILES, deflate
+from .shard import DATASET_FILES, Deflater
 from .writer import DatasetWriter
 
 
@@ -78,7 +78,7 @@ def _fill(pool: EnvPool, folder: Path, budget: Budget, actors: Sequence[Actor] |
         actors[index].reset()
         pool.reset(index, env_seed, training=True, with_state=True)
 
-    with DatasetWriter(folder, pool.schema.cameras, pool.recipe) as writer, Progress("collect") as progress:
+    with DatasetWriter(folder, pool.schema.cameras, pool.recipe, pool.schema, pool.actions) as writer, Progress("collect") as progress:
 
         def write(episode: int, view: View, **values: ArrayLike) -> None:
             sensors = {key: view.observation[key] for key in pool.schema.sensors} | view.state
@@ -90,7 +90,7 @@ def _fill(pool: EnvPool, folder: Path, budget: Budget, actors: Sequence[Actor] |
             view, outcome, last = pool.receive(index)
             view, last = _copy(view), last and _copy(last)
             if not waiting and math.isinf(budget.seconds):
-                size = sum(len(deflate(view.observation[key])) for key in pool.schema.cameras)
+                size = sum(len(Deflater()(view.observation[key])) for key in pool.schema.cameras)
                 check_disk(folder, size * budget.steps, f"Recording {budget.steps:,} frames", "Record fewer.")
             if last:
                 actors[index].reset()

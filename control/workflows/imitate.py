@@ -17,7 +17,7 @@ from ...data.envs.recipe import Recipe
 from ...data.errors import LatentpilotError
 from ...data.files import OutputFolder, PathLike
 from ...data.schema import Schema, Sensor
-from ...data.sources import open_frames
+from ...data.importers.opening import open_frames
 from ..agent import Interface
 from ..agent_files import AGENT_FILES, save_policy, start_folder
 from ..learning import imitation

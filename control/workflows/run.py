@@ -15,13 +15,13 @@ from ...ae.store import Encoders
 from ...ae.train import picture_path, train_encoder
 from ...data.budget import Budget, stop_gently, stop_requested
 from ...data.collect import record
-from ...data.dataset import Dataset
+from ...data.dataset import Dataset, is_dataset
 from ...data.envs.checks import check_start
 from ...data.envs.pool import EnvPool
 from ...data.errors import LatentpilotError
-from ...data.files import ENCODER_MARK, UNFINISHED, OutputFolder, PathLike, check_file_free, current
-from ...data.shard import DATASET_FILES, SHARDS
-from ...data.sources import open_frames
+from ...data.files import ENCODER_MARK, UNFINISHED, OutputFolder, PathLike, check_file_free
+from ...data.shard import DATASET_FILES
+from ...data.importers.opening import open_frames
 from ..agent_files import AGENT_FILES, CURVE, load_agent, resumable
 from ..learning.algorithms import choose_algorithm
 from ..learning.readiness import check_goals
@@ -181,7 +181,7 @@ def _collect(pool: EnvPool, out: Path, settings: Settings, budget: Budget, journ
     count = int(min(settings.collect.frames, max(2, _COLLECTED_STEPS * budget.steps / pool.recipe.repeat)))
     seconds = settings.run.collect_share * budget.seconds if math.isfinite(budget.seconds) else None
     # A replacement that was cut short starts again, as the frames in the folder are then the old ones.
-    append = journal.enter("dataset") and not journal.forced and any(current(out).glob(SHARDS))
+    append = journal.enter("dataset") and not journal.forced and is_dataset(out)
     held = len(Dataset(out)) if append else 0
     journal.env_steps += held * pool.recipe.repeat
     if held >= count:

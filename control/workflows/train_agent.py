@@ -16,7 +16,7 @@ from ...data.envs.checks import check_start
 from ...data.envs.pool import EnvPool
 from ...data.envs.recipe import Recipe
 from ...data.files import OutputFolder, PathLike, current
-from ...data.sources import open_frames
+from ...data.importers.opening import open_frames
 from ..agent_files import AGENT_FILES, CURVE, Header, resumable
 from ..learning.session import Session, TimeSplit
 from ..resolve import Overrides, resolve_after

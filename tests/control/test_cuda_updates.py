@@ -10,7 +10,7 @@ from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.vec_env import DummyVecEnv
 
 from latentpilot.control.learning.ppo import FastPPO
-from latentpilot.control.learning.sac import FastSAC
+from latentpilot.control.learning.fast import FastSAC
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 

@@ -7,7 +7,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import DummyVecEnv
 
 from latentpilot.control.learning.overlap import Overlap
-from latentpilot.control.learning.sac import FastSAC
+from latentpilot.control.learning.fast import FastSAC
 
 
 class Watched(DummyVecEnv):
@@ -75,7 +75,7 @@ def test_an_interrupted_update_leaves_no_step_pending():
         raise KeyboardInterrupt
 
     venv = Watched()
-    overlap = Overlap(venv, interrupt)
+    overlap = Overlap(venv, interrupt, lambda _: None)
     overlap.reset()
     overlap.defer([0], steps=1)
     with pytest.raises(KeyboardInterrupt):

@@ -13,7 +13,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 from torch import nn
 from toy_envs import Echo
 
-from latentpilot.control.learning.sac import FastSAC
+from latentpilot.control.learning.fast import FastSAC
 
 
 @pytest.fixture(autouse=True)
