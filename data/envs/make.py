@@ -1,4 +1,4 @@
-"""Builds the plain Gymnasium env that a recipe names."""
+"""Builds the Gymnasium env that a recipe names."""
 
 import importlib
 import importlib.util
@@ -16,7 +16,9 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 from gymnasium.wrappers import TimeLimit
 
 from ..errors import LatentpilotError, import_extra, install_hint
+from .old_gym import is_old, modernise, old_spec
 from .recipe import Recipe
+from .wrappers import wrap
 
 # The only packages that an id imports without being named: id pattern, module, and our extra for it.
 _KNOWN_PACKAGES = (
@@ -46,28 +48,46 @@ def allow_headless() -> None:
 
 
 def make_env(recipe: Recipe, spec: EnvSpec | None = None) -> gym.Env[Any, Any]:
-    """Build the env with its own physics, reward and time limit, able to render if it knows how."""
+    """Build the env with its own physics, reward and time limit, able to render if it knows how.
+
+    It has the recipe's no-ops, Atari frames and stack. It neither repeats nor maps actions: `Agent.act` does.
+    """
     allow_headless()
     source, _, name = recipe.id.rpartition(":")
     try:
         module = _import_source(source) if source else None
         if module is not None and callable(creator := getattr(module, name, None)):
-            env: Any = creator(**_arguments(creator, recipe))
-            if not isinstance(env, gym.Env):
-                raise LatentpilotError(f"{recipe.id} gave a {type(env).__name__}, which is not a gymnasium.Env.")
-            if recipe.max_episode_steps:
-                env = TimeLimit(env, recipe.max_episode_steps)
+            env = _create(creator, {}, None, recipe)
+        elif source and name not in gym.registry and (old := old_spec(name)):
+            env = _create(_creator(old), old.kwargs, old.max_episode_steps, recipe)
         else:
             spec = spec or _find_spec(name, source)
-            creator = load_env_creator(spec.entry_point) if isinstance(spec.entry_point, str) else spec.entry_point
-            env = gym.make(spec, recipe.max_episode_steps, disable_env_checker=True, **_arguments(creator, recipe))
+            arguments = _arguments(_creator(spec), recipe)
+            env = gym.make(spec, recipe.max_episode_steps, disable_env_checker=True, **arguments)
     except gym.error.DependencyNotInstalled as error:
         extra = next((extra for word, extra in _EXTRAS.items() if word in str(error).lower()), None)
         advice = f"the {extra} extra.\n{install_hint(extra)}" if extra else f"another package: {error}"
         raise LatentpilotError(f"{recipe.id} needs {advice}") from error
     for path, value in recipe.attributes.items():
-        _set_number(env.unwrapped, path, value)
-    return env
+        # shimmy's adapter reads attributes from the env within, but does not write them.
+        inner: Any = getattr(env.unwrapped, "gym_env", None)
+        _set_number(inner.unwrapped if is_old(inner) else env.unwrapped, path, value)
+    return wrap(env, recipe)
+
+
+def _creator(spec: EnvSpec) -> Any:
+    return load_env_creator(spec.entry_point) if isinstance(spec.entry_point, str) else spec.entry_point
+
+
+def _create(creator: Callable[..., Any], usual: dict[str, Any], limit: int | None, recipe: Recipe) -> gym.Env[Any, Any]:
+    """Build an env that Gymnasium's registry does not hold. `usual` and `limit` yield to the recipe's."""
+    env = creator(**usual | _arguments(creator, recipe))
+    if is_old(env):
+        env = modernise(env, recipe.id)
+    if not isinstance(env, gym.Env):
+        raise LatentpilotError(f"{recipe.id} gave a {type(env).__name__}, which is not a gymnasium.Env.")
+    limit = recipe.max_episode_steps or limit
+    return TimeLimit(env, limit) if limit else env
 
 
 def _import_source(source: str) -> Any:
@@ -105,7 +125,9 @@ def _find_spec(name: str, source: str) -> EnvSpec:
 def _arguments(creator: Callable[..., Any] | None, recipe: Recipe) -> dict[str, Any]:
     """Ask for `rgb_array` wherever it can be given, as the env is made before its observation is known."""
     parameters = inspect.signature(creator).parameters if creator else {}
-    modes = getattr(creator, "metadata", {}).get("render_modes")
+    metadata = getattr(creator, "metadata", {})
+    # An env with the old gym's "render.modes" is told the mode when it renders, not when it is built.
+    modes = [] if "render.modes" in metadata else metadata.get("render_modes")
     open_ended = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     if "render_mode" in parameters:
         renders = not modes or "rgb_array" in modes

@@ -22,6 +22,12 @@ class Recipe(Record, frozen=True):
     observe: tuple[str, ...] = ()
     ignore: tuple[str, ...] = ()
     repeat: Count = 1
+    # Each episode opens with 1 to this many steps of action 0.
+    noops: Natural = 0
+    # Whether frames are those of SB3's AtariWrapper. `repeat` is its skip.
+    atari: bool = False
+    # Each camera gives its frames of this many decisions.
+    stack: Count = 1
     # The method with which the env draws its observation inside `step`. It is skipped on repeated steps.
     draw_method: str | None = None
     # Env action = clip(matrix @ agent action), with the agent's action in -1..1.
