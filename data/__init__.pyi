@@ -1,5 +1,6 @@
 from .collect import record as record
 from .dataset import Dataset as Dataset
+from .envs.make import make_env as make_env
 from .envs.pool import EnvPool as EnvPool
 from .envs.recipe import Recipe as Recipe
 from .errors import LatentpilotError as LatentpilotError

@@ -6,7 +6,7 @@ from typing import Literal
 from ..errors import LatentpilotError
 
 EnvFault = Literal["black", "frozen", "noise", "values", "dtype", "shape", "reward", "actions", "error"]
-EncoderFault = Literal["format", "range", "bgr", "flipped", "scene"]
+EncoderFault = Literal["format", "range", "bgr", "flipped", "scene", "features"]
 
 
 @dataclass(frozen=True)
