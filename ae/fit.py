@@ -29,6 +29,8 @@ _FAITHFUL_DB = 35.0
 # Undoing a mix-up must shrink the error that all frames share by this much, and help nearly every frame.
 _MENDED_DB = 3.0
 _MENDED_SHARE = 0.85
+# Features that differ by less than this share of their size differ only by rounding.
+_SAME = 1e-5
 _FLIPS = {(): "", (1,): "upside down", (2,): "left to right", (1, 2): "both ways (turned by 180°)"}
 _SLICES = {(1,): "frame[::-1]", (2,): "frame[:, ::-1]", (1, 2): "frame[::-1, ::-1]"}
 
@@ -63,7 +65,19 @@ def misfits(
             continue
         if key in frames:
             sample = frames[key][np.unique(np.linspace(0, len(frames[key]) - 1, _FRAMES).astype(int))]
-            yield from _misfits(copy.deepcopy(encoder).to(chosen), sample, f'"{key}" in {source}')
+            check = _unusable if encoder.outside else _misfits
+            yield from check(copy.deepcopy(encoder).to(chosen), sample, f'"{key}" in {source}')
+
+
+def _unusable(encoder: Encoder, frames: NDArray[Any], name: str) -> list[Fault]:
+    """Nothing is known of the frames that an outside encoder learned from, so only its features can be judged."""
+    features = encoder.encode(frames)
+    fix = "Check that it gets frames in the units that it was trained on, or use another encoder."
+    if not np.isfinite(features).all():
+        return [Fault("features", f"{encoder.name} gives NaN or infinite features for {name}.", fix, fatal=True)]
+    if np.ptp(features, axis=0).max() <= _SAME * np.abs(features).max() and (frames != frames[0]).any():
+        return [Fault("features", f"{encoder.name} gives the same features for every frame of {name}.", fix)]
+    return []
 
 
 def _misfits(encoder: Encoder, frames: NDArray[Any], name: str) -> list[Fault]:

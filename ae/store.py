@@ -1,6 +1,8 @@
 """The encoder file: named encoders in one safetensors file."""
 
+import os
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 
 import safetensors.torch
@@ -13,12 +15,20 @@ from ..data.files import PathLike, atomic
 from ..data.spec import FrameSpec
 from ..data.stored import Record, dump_header, parse_header
 from .device import pick_device
-from .encoder import Encoder, EncoderInfo
+from .encoder import Encoder, EncoderInfo, OutsideNetwork
 from .models import Autoencoder
+from .outside.donkey import DonkeyArchitecture, DonkeyAutoencoder
+from .outside.load import load_outside
+from .outside.module import ModuleArchitecture, ModuleNetwork
+from .outside.onnx_graph import OnnxGraph
+from .outside.sb3 import NatureCnn, Sb3Architecture
+from .outside.weights import filled
 
 KIND = "encoder"
 VERSION = 1
 _HEADER = "latentpilot"
+# The tensor that holds the bytes of an ONNX graph.
+_GRAPH = "onnx"
 
 EncoderLike = Encoder | PathLike
 Encoders = EncoderLike | Mapping[str, EncoderLike]
@@ -50,32 +60,49 @@ def read_tensors(path: Path, kind: str) -> tuple[dict[str, Tensor], str]:
         raise LatentpilotError(f"{path} is damaged, or is not a latentpilot {kind} ({error}).") from error
 
 
-def save_encoders(path: Path, encoders: Mapping[str, Encoder]) -> None:
+def save_encoders(path: PathLike, encoders: Mapping[str, Encoder]) -> None:
+    """Write encoders of any kind, by camera, into a file that needs nothing else."""
     tensors = {
-        f"{key}/{name}": tensor
+        f"{key}/{name}": tensor.clone()
         for key, encoder in encoders.items()
-        for name, tensor in encoder.model.state_dict().items()
+        for name, tensor in _tensors(encoder).items()
     }
-    write_tensors(
-        path, {name: t.clone() for name, t in tensors.items()}, _Header({key: e.info for key, e in encoders.items()})
-    )
+    write_tensors(Path(path), tensors, _Header({key: encoder.info for key, encoder in encoders.items()}))
+
+
+def _tensors(encoder: Encoder) -> dict[str, Tensor]:
+    if not isinstance(encoder.model, ModuleNetwork):
+        return encoder.model.state_dict()
+    graph = encoder.model.graph(encoder.spec, encoder.name).graph
+    return {_GRAPH: torch.frombuffer(bytearray(graph), dtype=torch.uint8)}
+
+
+def _network(info: EncoderInfo, tensors: Mapping[str, Tensor], key: str, path: Path) -> Autoencoder | OutsideNetwork:
+    architecture = info.architecture
+    if isinstance(architecture, Sb3Architecture):
+        return filled(partial(NatureCnn, architecture, info.spec), tensors, f"{key}/", path)
+    if isinstance(architecture, DonkeyArchitecture):
+        return filled(partial(DonkeyAutoencoder, architecture), tensors, f"{key}/", path)
+    try:
+        if isinstance(architecture, ModuleArchitecture):
+            return ModuleNetwork(architecture, OnnxGraph(tensors[f"{key}/{_GRAPH}"].numpy().tobytes(), str(path)))
+        # Building a network draws its first weights, which must not disturb the caller's random numbers.
+        with torch.random.fork_rng([]):
+            model = Autoencoder(architecture, info.spec.hwc[2], info.spec.seen)
+        model.load_state_dict({name: tensors[f"{key}/{name}"] for name in model.state_dict()})
+    except (KeyError, RuntimeError) as error:
+        raise LatentpilotError(f"{path} is damaged: its weights do not match its header.") from error
+    return model
 
 
 def load_encoders(path: PathLike, device: str | torch.device = "cpu") -> dict[str, Encoder]:
-    """Every encoder in a file, by camera."""
-    path = Path(path)
-    tensors, text = read_tensors(path, KIND)
-    encoders = {}
-    for key, info in parse_header(text, _Header, KIND, VERSION, path).encoders.items():
-        # Building a network draws its first weights, which must not disturb the caller's random numbers.
-        with torch.random.fork_rng([]):
-            model = Autoencoder(info.architecture, info.spec.hwc[2], info.spec.seen)
-        try:
-            model.load_state_dict({name: tensors[f"{key}/{name}"] for name in model.state_dict()})
-        except (KeyError, RuntimeError) as error:
-            raise LatentpilotError(f"{path} is damaged: its weights do not match its header.") from error
-        encoders[key] = Encoder(info, model.to(pick_device(device)), str(path))
-    return encoders
+    """Every encoder, by camera, in one of our files, an SB3 .zip, an aae-train-donkeycar .pkl, or "hf:MODEL"."""
+    if (encoders := load_outside(os.fspath(path))) is None:
+        path = Path(path)
+        tensors, text = read_tensors(path, KIND)
+        infos = parse_header(text, _Header, KIND, VERSION, path).encoders
+        encoders = {key: Encoder(info, _network(info, tensors, key, path), str(path)) for key, info in infos.items()}
+    return {key: encoder.to(pick_device(device)) for key, encoder in encoders.items()}
 
 
 def load_encoder(path: PathLike, key: str | None = None, device: str | torch.device = "cpu") -> Encoder:
@@ -88,19 +115,34 @@ def load_encoder(path: PathLike, key: str | None = None, device: str | torch.dev
     return encoders[key]
 
 
+def first_encoder(given: Encoders) -> Encoder:
+    """The one that speaks for all, on how the env is to be played."""
+    first = next(iter(given.values())) if isinstance(given, Mapping) else given
+    return next(iter(_opened(first).values()))
+
+
+def _opened(choice: EncoderLike) -> dict[str, Encoder]:
+    if isinstance(choice, Encoder):
+        return {"": choice}
+    if isinstance(choice, str | os.PathLike):
+        return load_encoders(choice)
+    raise LatentpilotError(
+        f"A {type(choice).__name__} is not an encoder. Give a path, or what load_encoder or module_encoder returns."
+    )
+
+
 def encoders_for(cameras: Mapping[str, FrameSpec], given: Encoders, source: str) -> dict[str, Encoder]:
     """Give each camera of `source` its encoder. A lone encoder serves every camera."""
-
-    def pick(choice: EncoderLike, key: str) -> Encoder:
-        found = {key: choice} if isinstance(choice, Encoder) else load_encoders(choice)
-        if len(found) > 1 and key not in found:
-            raise LatentpilotError(f'{choice} holds encoders for {", ".join(found)}, but none for "{key}" in {source}.')
-        return found.get(key) or next(iter(found.values()))
-
+    # Cameras that name the same source share its network.
+    opened: dict[int, dict[str, Encoder]] = {}
     encoders = {}
     for key, spec in cameras.items():
         if isinstance(given, Mapping) and key not in given:
             raise LatentpilotError(f'No encoder was given for "{key}" in {source}, only for {", ".join(given)}.')
-        encoders[key] = pick(given[key] if isinstance(given, Mapping) else given, key)
+        choice = given[key] if isinstance(given, Mapping) else given
+        found = opened[id(choice)] = opened.get(id(choice)) or _opened(choice)
+        if len(found) > 1 and key not in found:
+            raise LatentpilotError(f'{choice} holds encoders for {", ".join(found)}, but none for "{key}" in {source}.')
+        encoders[key] = (found.get(key) or next(iter(found.values()))).for_camera(spec)
         encoders[key].check_camera(spec, key, source)
     return encoders

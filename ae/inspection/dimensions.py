@@ -45,5 +45,5 @@ def ranked(effect: NDArray[np.float64]) -> Indices:
 def label(sample: Sample, dim: int) -> str:
     """A dimension's number, and which keypoint's coordinate it is, if any."""
     model = sample.subject.autoencoder
-    points = model.info.architecture.keypoints if model else 0
+    points = model.keypoints if model else 0
     return f"{dim} ({'xy'[dim // points]}{dim % points})" if dim < 2 * points else str(dim)

@@ -55,7 +55,7 @@ class Measures:
     # In dB. With no decoder, `psnr` is that of the nearest frames.
     psnr: float
     mean_image_psnr: float
-    # What the encoder scored when it was trained; None with no decoder.
+    # What the encoder scored when it was trained; None for an outside encoder.
     trained: Statistics | None
     # R² of the frames' main patterns, read from the latent.
     layout: float | None
@@ -96,7 +96,7 @@ def measure(sample: Sample, seed: int) -> Measures:
         ranked=rows[errors.argsort()],
         psnr=decibels(float(errors[usual.numpy()].mean())),
         mean_image_psnr=decibels(float(images[usual].var(0, correction=0).mean())),
-        trained=subject.autoencoder.info.statistics if subject.autoencoder else None,
+        trained=subject.trained,
         layout=layout,
         things=sorted(things, key=lambda thing: thing.kept),
         latent_dim=len(sample.alive),

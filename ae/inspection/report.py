@@ -95,7 +95,7 @@ def _reconstructions(sample: Sample, measures: Measures, drawn: str) -> Parts:
     text = f"PSNR {measures.psnr:.1f} dB; the mean image gives {measures.mean_image_psnr:.1f} dB."
     if measures.trained:
         text += f" On its own held-out frames it reached {measures.trained.val_psnr:.1f} dB."
-    else:
+    elif not sample.subject.autoencoder:
         text = f"There is no decoder, so each frame is shown with the other frame whose latent is nearest. {text}"
     if measures.layout is not None:
         text += f" A small network reads {measures.layout:.0%} of the frames' coarse layout from the latent."

@@ -12,7 +12,7 @@ from .subject import Latents, Subject
 FRAMES = 4000
 MIN_FRAMES = 16
 _HELD_OUT = 0.25
-# A dimension is dead below this standard deviation: in an autoencoder's own units, or else as a share of the largest.
+# A dimension is dead below this standard deviation: in the units of train-ae, or else as a share of the largest.
 _DEAD, _DEAD_SHARE = 0.05, 1e-3
 _NEIGHBOURS = 10
 
@@ -35,7 +35,7 @@ class Sample:
         self.latents = subject.encode(self.indices)
         self.std = self.latents.std(0, dtype=float)
         rounding = 1e-5 * np.abs(self.latents).max(0)
-        self.alive = self.std > np.maximum(rounding, _DEAD if subject.autoencoder else _DEAD_SHARE * self.std.max())
+        self.alive = self.std > np.maximum(rounding, _DEAD if subject.trained else _DEAD_SHARE * self.std.max())
         self.standard = self.standardise(self.latents)
 
     def __len__(self) -> int:

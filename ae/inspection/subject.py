@@ -16,7 +16,7 @@ from ...data.files import PathLike
 from ..encoder import Encoder
 from ..feed import Feed, Indices
 from ..prepare import Prepare, as_tensor
-from ..store import load_encoders
+from ..store import encoders_for, load_encoders
 
 Latents = NDArray[np.float32]
 Change = Callable[[Tensor], Tensor]
@@ -49,13 +49,18 @@ class Subject:
             encoder, key = _load(encoder, self.dataset, key, device)
         self.key = self.dataset.camera(key)
         self.camera = self.dataset.cameras[self.key]
-        self.autoencoder = encoder if isinstance(encoder, Encoder) else None
+        if isinstance(encoder, Encoder):
+            encoder = encoders_for({self.key: self.camera}, encoder, str(self.dataset))[self.key]
+        self.autoencoder = encoder if isinstance(encoder, Encoder) and encoder.decodes else None
+        # What it scored when train-ae made it.
+        self.trained = encoder.info.statistics if isinstance(encoder, Encoder) and not encoder.outside else None
         self._function: Any = getattr(encoder, "encode", encoder)
+        self.name = (
+            encoder.name if isinstance(encoder, Encoder) else getattr(encoder, "__name__", type(encoder).__name__)
+        )
         if self.autoencoder:
-            self.autoencoder.check_camera(self.camera, self.key, str(self.dataset))
-            self.name, prepare = self.autoencoder.name, self.autoencoder.prepare
+            prepare = self.autoencoder.prepare
         elif callable(self._function):
-            self.name = getattr(encoder, "__name__", type(encoder).__name__)
             prepare = Prepare(self.camera.viewed((0, 0, 0, 0), None))
         else:
             raise LatentpilotError(
