@@ -101,7 +101,7 @@ def train_encoder(
 
 def _check_start(encoder: Encoder, settings: AeSettings) -> None:
     """Fine-tuning keeps the encoder's shape, so a setting that asks for another cannot be met."""
-    shape, defaults = encoder.info.architecture, AeSettings()
+    shape, defaults = encoder.autoencoder().architecture, AeSettings()
     kept = {"latent_dim": shape.latent_dim, "keypoints": shape.keypoints, "width": shape.width}
     for name, value in (kept | {"crop": encoder.spec.crop, "size": encoder.spec.seen}).items():
         if getattr(settings, name) not in (value, getattr(defaults, name)):
@@ -131,7 +131,7 @@ class _Trainer:
         self._train, self._held = hold_out(dataset.episode, settings.validation, self._rng)
         self._scene = survey(self._feed[spread_over(self._train, 192)])
         if start:
-            self._model = copy.deepcopy(start.model).requires_grad_(True)
+            self._model = copy.deepcopy(start.autoencoder()).requires_grad_(True)
         else:
             self._model = Autoencoder(
                 _architecture(settings, self._scene.fixed_camera), self._spec.hwc[2], self._spec.seen
