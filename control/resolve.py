@@ -25,12 +25,16 @@ def resolve(
     config: PathLike | None = None,
     overrides: Overrides | None = None,
     stored: Recipe | None = None,
+    encoder: str = "",
     **flags: Any,
 ) -> Settings:
-    """Later layers win. `flags` are tables such as `ae={"steps": 100}`, in which None means "not given"."""
+    """Later layers win. `flags` are tables such as `ae={"steps": 100}`, in which None means "not given".
+
+    `encoder` is an `Encoder.label`, for the presets that are named "ENV with LABEL".
+    """
     given = {section: {k: v for k, v in table.items() if v is not None} for section, table in flags.items()}
     chosen = _merge(_read(Path(config)) if config else {}, _nest(overrides or {}), given, {"env": {"id": env}})
-    presets = _presets(env) if chosen.get("preset", True) else []
+    presets = _presets(env, encoder) if chosen.get("preset", True) else []
     tree = _merge(*presets, {"env": msgspec.to_builtins(stored)} if stored else {}, chosen)
     try:
         return msgspec.convert(tree, Settings, strict=False)
@@ -52,9 +56,10 @@ def resolve_after(
     return settings
 
 
-def _presets(env: str) -> list[dict[str, Any]]:
+def _presets(env: str, encoder: str) -> list[dict[str, Any]]:
     tables = _read(Path(__file__).with_name("presets.toml"))
-    return [table for pattern, table in tables.items() if fnmatchcase(env, pattern)]
+    names = env, f"{env} with {encoder}"
+    return [table for pattern, table in tables.items() if any(fnmatchcase(name, pattern) for name in names)]
 
 
 def _read(path: Path) -> dict[str, Any]:
