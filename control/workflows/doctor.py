@@ -8,7 +8,7 @@ from ...data.envs.checks import examine
 from ...data.envs.faults import Fault
 from ...data.envs.pool import EnvPool
 from ...data.files import PathLike
-from ..resolve import Overrides, resolve_after
+from ..resolve import Overrides, resolve
 
 if TYPE_CHECKING:
     from ...ae.store import Encoders
@@ -34,13 +34,14 @@ def doctor(
     settings: Overrides | None = None,
 ) -> Diagnosis:
     """Try `env` for a few seconds and name its faults, and those of its frames as `encoder` sees them."""
-    budget, stored = Budget(), None
-    if encoder is not None:
+    budget = Budget()
+    if encoder is None:
+        chosen = resolve(env, config, settings)
+    else:
         # Without an encoder, torch is never imported.
-        from .train_agent import recipe_behind
+        from .train_agent import resolve_for
 
-        stored = recipe_behind(encoder)
-    chosen = resolve_after(stored, env, config, settings)
+        chosen = resolve_for(encoder, env, config, settings)
     with EnvPool(chosen.env, chosen.workers or 1) as pool:
         found = examine(pool, seed)
     if encoder is not None:

@@ -26,7 +26,7 @@ from ..resolve import Overrides, resolve_after
 from ..settings import Settings
 from ..video import check_video
 from .evaluate import evaluate_on
-from .train_agent import agent_budget, recipe_behind, train_on
+from .train_agent import agent_budget, resolve_for, train_on
 
 # Collection takes at most this share of a step budget.
 _COLLECTED_STEPS = 0.2
@@ -80,9 +80,11 @@ def run(
     if dataset is not None and encoder is not None:
         raise LatentpilotError("An encoder needs no dataset. Give one of --dataset and --encoder.")
     frames = Dataset(dataset) if dataset is not None else None
-    stored = recipe_behind(encoder) if encoder is not None else frames.recipe if frames else None
     flags = {"algo": algo, "steps": steps, "minutes": minutes, "eval_episodes": episodes}
-    chosen = resolve_after(stored, env, config, settings, agent=flags)
+    if encoder is None:
+        chosen = resolve_after(frames.recipe if frames else None, env, config, settings, agent=flags)
+    else:
+        chosen = resolve_for(encoder, env, config, settings, agent=flags)
     budget, folder = agent_budget(chosen.agent), Path(out) if out is not None else _new_folder(env)
     # Every output is checked now, so that no stage's work is lost to a later one's refusal.
     output = OutputFolder(folder / "agent", AGENT_FILES, force)

@@ -1,17 +1,16 @@
 """`latentpilot train-agent`."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from ...ae.device import pick_device, torch_threads
-from ...ae.encoder import Encoder
-from ...ae.store import Encoders, encoders_for, load_encoders
+from ...ae.outside.standardise import standardise
+from ...ae.store import Encoders, encoders_for, first_encoder
 from ...data.budget import Budget, stop_gently, stop_requested
 from ...data.cores import keep_freed_memory, usable_cores
 from ...data.envs.checks import check_start
 from ...data.envs.pool import EnvPool
-from ...data.envs.recipe import Recipe
 from ...data.files import OutputFolder, PathLike
 from ..agent_files import AGENT_FILES, CURVE
 from ..learning.session import Session
@@ -40,10 +39,12 @@ def agent_budget(settings: AgentSettings) -> Budget:
     return Budget.of(settings.steps, settings.minutes or (None if settings.steps else _DEFAULT_MINUTES))
 
 
-def recipe_behind(encoder: Encoders) -> Recipe | None:
-    """How an env was played to record the encoder's frames, if they came from one."""
-    first = next(iter(encoder.values())) if isinstance(encoder, Mapping) else encoder
-    return (first if isinstance(first, Encoder) else next(iter(load_encoders(first).values()))).info.recipe
+def resolve_for(
+    encoder: Encoders, env: str, config: PathLike | None, overrides: Overrides | None, **flags: Any
+) -> Settings:
+    """Resolve with the presets for this kind of encoder, and the recipe that its frames were recorded with."""
+    first = first_encoder(encoder)
+    return resolve_after(first.info.recipe, env, config, overrides, encoder=first.label, **flags)
 
 
 @stop_gently()
@@ -63,7 +64,7 @@ def train_agent(
 ) -> TrainedAgent:
     """Train an agent on a frozen encoder's latents. With neither `steps` nor `minutes`, it takes five minutes."""
     flags = {"algo": algo, "steps": steps, "minutes": minutes}
-    chosen = resolve_after(recipe_behind(encoder), env, config, settings, agent=flags)
+    chosen = resolve_for(encoder, env, config, settings, agent=flags)
     budget, output = agent_budget(chosen.agent), OutputFolder(out, AGENT_FILES, force)
     with EnvPool(chosen.env, chosen.workers) as pool:
         if chosen.checks:
@@ -88,11 +89,14 @@ def train_on(
     encoders = encoders_for(pool.schema.cameras, encoder, pool.recipe.id)
     steps_before = pool.env_steps
     keep_freed_memory()
+    encoders = standardise(encoders, pool, seed, budget)
+    measuring = pool.env_steps - steps_before
+    budget.steps = max(1, budget.steps - measuring)
     # The workers have a core each, where there are that many; the learner gets what is left.
     with output, torch_threads(min(_MOST_THREADS, max(1, usable_cores() - len(pool)))):
         session = Session(pool, encoders, settings, output.path, budget, seed, pick_device(device), later_evaluations)
         session.train()
-    steps = session.env.env_steps
+    steps = measuring + session.env.env_steps
     eval_steps = pool.env_steps - steps_before - steps
     trained = TrainedAgent(
         output.path, output.path / CURVE, session.kept_return, steps, eval_steps, budget.elapsed, stop_requested()
