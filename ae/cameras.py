@@ -35,7 +35,9 @@ def group_cameras(dataset: Dataset, settings: AeSettings, starts: Mapping[str, E
         spec = starts[key].spec if starts else settle(dataset, key, settings.kinds.get(key)).viewed(*view)
         for index, group in enumerate(groups):
             goal = key == DESIRED and ACHIEVED in group.keys
-            if not spec.same_frames(group.spec) or not (goal or (spec.crop, spec.seen) == (group.spec.crop, group.spec.seen)):
+            if not spec.same_frames(group.spec) or not (
+                goal or (spec.crop, spec.seen) == (group.spec.crop, group.spec.seen)
+            ):
                 continue
             frames = dataset.frames(rows, key)
             twin = any(np.array_equal(frames, dataset.frames(rows, other), equal_nan=True) for other in group.sources)

@@ -85,9 +85,13 @@ def train_encoder(
     keep_freed_memory()
     with locked(out), torch_threads(min(torch.get_num_threads(), usable_cores(), _MOST_THREADS)):
         if checkpoint.exists() and not (resume or force):
-            raise LatentpilotError(f"Training {out} was cut short. Carry on with --resume, or start again with --force.")
+            raise LatentpilotError(
+                f"Training {out} was cut short. Carry on with --resume, or start again with --force."
+            )
         if resume and out.exists() and not checkpoint.exists() and not force:
-            encoders = encoders_for({key: dataset.cameras[key] for key in chosen_cameras(dataset, settings)}, out, str(dataset))
+            encoders = encoders_for(
+                {key: dataset.cameras[key] for key in chosen_cameras(dataset, settings)}, out, str(dataset)
+            )
             return _summary(out, dataset, encoders, 0, budget)
         job = _Job(dataset, settings, start, seed, checkpoint, budget)
         if resume and checkpoint.exists():
@@ -103,7 +107,9 @@ def train_encoder(
     return _summary(out, dataset, encoders, steps, budget)
 
 
-def _summary(out: Path, dataset: Dataset, encoders: Mapping[str, Encoder], steps: int, budget: Budget) -> TrainedEncoder:
+def _summary(
+    out: Path, dataset: Dataset, encoders: Mapping[str, Encoder], steps: int, budget: Budget
+) -> TrainedEncoder:
     scores = np.mean([(e.info.statistics.val_psnr, e.info.statistics.mean_image_psnr) for e in encoders.values()], 0)
     env = dataset.recipe.id if dataset.recipe else None
     return TrainedEncoder(
@@ -172,7 +178,7 @@ class _Job:
 
 def _check_start(encoder: Encoder, settings: AeSettings) -> None:
     """Fine-tuning keeps the encoder's shape, so a setting that asks for another cannot be met."""
-    shape, defaults = encoder.info.architecture, AeSettings()
+    shape, defaults = encoder.autoencoder().architecture, AeSettings()
     kept = {"latent_dim": shape.latent_dim, "keypoints": shape.keypoints, "width": shape.width}
     for name, value in (kept | {"crop": encoder.spec.crop, "size": encoder.spec.seen}).items():
         if getattr(settings, name) not in (value, getattr(defaults, name)):

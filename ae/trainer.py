@@ -70,7 +70,7 @@ class Trainer:
         self._moving, self._held = (np.concatenate([rows + offset for offset in moving]) for rows in (train, held))
         self._scene = survey(self._feed[spread_over(self._train, 192)], spec.depths)
         if start:
-            self._model = copy.deepcopy(start.model).requires_grad_(True)
+            self._model = copy.deepcopy(start.autoencoder()).requires_grad_(True)
         else:
             self._model = Autoencoder(_architecture(settings, spec, self._scene.fixed_camera), spec.hwc[2], spec.seen)
             self._model.contrast.copy_(self._scene.contrast)
@@ -132,11 +132,15 @@ class Trainer:
                     checks = math.floor(used * 8)
                     score = f", held-out PSNR {psnr(self._model, self._feed, spread_over(self._held, 64)):.1f} dB"
                 closing = _CLOSING_STEPS * (budget.elapsed - begun) / (self.steps - first)
-                done = budget.over(self.steps) or (self.steps > first + _WARM_UP_STEPS and budget.seconds_left < closing)
+                done = budget.over(self.steps) or (
+                    self.steps > first + _WARM_UP_STEPS and budget.seconds_left < closing
+                )
                 progress.update(1.0 if done and not stop_requested() else used, f"{self.steps:,} steps{score}")
                 if done or self.steps % _CHECK_EVERY == 0:
                     if not all(tensor.isfinite().all() for tensor in (self._loss, *self._model.parameters())):
-                        raise LatentpilotError("The autoencoder's loss is no longer a number. Try a lower ae.learning_rate.")
+                        raise LatentpilotError(
+                            "The autoencoder's loss is no longer a number. Try a lower ae.learning_rate."
+                        )
                     sound()
 
     def finish(self) -> Encoder:

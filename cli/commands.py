@@ -131,7 +131,14 @@ def collect(
 ) -> None:
     """Record an env's frames into a dataset."""
     with reporting(as_json):
-        settings = o.settings(sets, env_args=env_args, max_episode_steps=max_episode_steps, workers=workers, observe=observe, ignore=ignore)
+        settings = o.settings(
+            sets,
+            env_args=env_args,
+            max_episode_steps=max_episode_steps,
+            workers=workers,
+            observe=observe,
+            ignore=ignore,
+        )
         result = control.collect(
             env,
             out,
@@ -257,12 +264,23 @@ def train_agent(
     With --demos and no ENV, it imitates the recorded driver.
     """
     with reporting(as_json):
-        settings = o.settings(sets, env_args=env_args, max_episode_steps=max_episode_steps, workers=workers, observe=observe, ignore=ignore)
+        settings = o.settings(
+            sets,
+            env_args=env_args,
+            max_episode_steps=max_episode_steps,
+            workers=workers,
+            observe=observe,
+            ignore=ignore,
+        )
         given, shared = o.encoders(encoder), {"seed": seed, "device": device, "force": force, "config": config}
         if env is None:
             if demos is None or algo or her or resume:
-                raise LatentpilotError("Name an ENV. Only imitating --demos needs none, and takes no --algo, --her or --resume.")
-            result = control.imitate(demos, given, out, steps=steps, minutes=minutes_left(minutes), settings=settings, **shared)
+                raise LatentpilotError(
+                    "Name an ENV. Only imitating --demos needs none, and takes no --algo, --her or --resume."
+                )
+            result = control.imitate(
+                demos, given, out, steps=steps, minutes=minutes_left(minutes), settings=settings, **shared
+            )
     if env is None:
         finish(result, as_json, imitation_errors(result), command("evaluate", result.agent, "--env", "ENV"))
         return

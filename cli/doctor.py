@@ -30,7 +30,14 @@ def doctor(
     With --encoder, it also checks that live frames fit that encoder.
     """
     with reporting(as_json):
-        settings = o.settings(sets, env_args=env_args, max_episode_steps=max_episode_steps, workers=workers, observe=observe, ignore=ignore)
+        settings = o.settings(
+            sets,
+            env_args=env_args,
+            max_episode_steps=max_episode_steps,
+            workers=workers,
+            observe=observe,
+            ignore=ignore,
+        )
         result = control.doctor(env, o.encoders(encoder), seed=seed, device=device, config=config, settings=settings)
     lines = [f"Fault ({fault.kind}): {fault.problem}\n  Fix: {fault.fix}" for fault in result.faults]
     lines = lines or [f"No faults found in {result.env_steps:,} env steps."]

@@ -26,7 +26,9 @@ Observe = Annotated[
     list[str] | None,
     Option(metavar="KEY", help="Use only these inputs, info/NAME and render too; repeatable.", rich_help_panel=_ENV),
 ]
-Ignore = Annotated[list[str] | None, Option(metavar="KEY", help="Leave an input out; repeatable.", rich_help_panel=_ENV)]
+Ignore = Annotated[
+    list[str] | None, Option(metavar="KEY", help="Leave an input out; repeatable.", rich_help_panel=_ENV)
+]
 
 LatentDim = Annotated[int | None, Option(min=1, help="Numbers per frame. Default: 32.", rich_help_panel=_AE)]
 Key = Annotated[str | None, Option(help="Train for this camera only.", rich_help_panel=_AE)]

@@ -87,7 +87,9 @@ def finish(result: Any, as_json: bool, lines: list[str], following: str | None =
         print(json.dumps(fields, default=str))
     else:
         stopped = ["Stopped early; the work so far is kept."] if fields.get("interrupted") else []
-        wrote = [f"Wrote {name}: {path}" for name, path in fields.items() if isinstance(path, Path) and name != "folder"]
+        wrote = [
+            f"Wrote {name}: {path}" for name, path in fields.items() if isinstance(path, Path) and name != "folder"
+        ]
         print(*stopped, *lines, *wrote, *([f"Next: {following}"] if following else []), sep="\n")
     if fields.get("interrupted"):
         raise typer.Exit(_INTERRUPTED)

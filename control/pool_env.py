@@ -36,7 +36,11 @@ class PoolVecEnv(VecEnv):
 
     def state(self) -> dict[str, Any]:
         episodes = [(at, total, length, np.nan if won is None else won) for at, (total, length, won) in self.episodes]
-        return {"env_steps": self.env_steps, "resets": self.resets, "episodes": np.array(episodes, float).reshape(-1, 4)}
+        return {
+            "env_steps": self.env_steps,
+            "resets": self.resets,
+            "episodes": np.array(episodes, float).reshape(-1, 4),
+        }
 
     def restore(self, state: Mapping[str, Any]) -> None:
         """The next reset then takes seeds that have not been played."""

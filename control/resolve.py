@@ -26,16 +26,20 @@ def resolve(
     overrides: Overrides | None = None,
     stored: Recipe | None = None,
     earlier: Mapping[str, Any] | None = None,
+    encoder: str = "",
     **flags: Any,
 ) -> Settings:
     """Later layers win. `flags` are tables such as `ae={"steps": 100}`, in which None means "not given".
 
     `earlier` is all the settings of a run that is being resumed. They stand in for the preset and the stored recipe.
+    `encoder` is an `Encoder.label`, for the presets that are named "ENV with LABEL".
     """
     given = {section: {k: v for k, v in table.items() if v is not None} for section, table in flags.items()}
     chosen = _merge(_read(Path(config)) if config else {}, _nest(overrides or {}), given, {"env": {"id": env}})
-    presets = _presets(env) if chosen.get("preset", True) else []
-    below = [_resumed(earlier, chosen)] if earlier else [*presets, {"env": msgspec.to_builtins(stored)} if stored else {}]
+    presets = _presets(env, encoder) if chosen.get("preset", True) else []
+    below = (
+        [_resumed(earlier, chosen)] if earlier else [*presets, {"env": msgspec.to_builtins(stored)} if stored else {}]
+    )
     tree = _merge(*below, chosen)
     try:
         return msgspec.convert(tree, Settings, strict=False)
@@ -68,9 +72,10 @@ def resolve_after(
     return settings
 
 
-def _presets(env: str) -> list[dict[str, Any]]:
+def _presets(env: str, encoder: str) -> list[dict[str, Any]]:
     tables = _read(Path(__file__).with_name("presets.toml"))
-    return [table for pattern, table in tables.items() if fnmatchcase(env, pattern)]
+    names = env, f"{env} with {encoder}"
+    return [table for pattern, table in tables.items() if any(fnmatchcase(name, pattern) for name in names)]
 
 
 def _read(path: Path) -> dict[str, Any]:

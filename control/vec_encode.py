@@ -89,7 +89,9 @@ class VecEncode(VecEnvWrapper):
         start, infos = time.perf_counter(), list(infos)
         actions, state, fresh = self._actions, self._state, np.array(dones, bool)
         opening = self.unwrapped.reset_infos if self._reads_info else infos
-        observation = self._select(raw, [new if done else old for done, new, old in zip(fresh, opening, infos, strict=True)])
+        observation = self._select(
+            raw, [new if done else old for done, new, old in zip(fresh, opening, infos, strict=True)]
+        )
         # An ended episode's last observation joins the batch, with that episode's history.
         ended = [index for index in np.flatnonzero(fresh).tolist() if "terminal_observation" in infos[index]]
         if ended:
@@ -132,7 +134,9 @@ class VecEncode(VecEnvWrapper):
         if not self._reads_info:
             return self._schema.select(batch)
         parts = dict(leaves(batch, IMAGE))
-        rows = [self._schema.select({key: part[i] for key, part in parts.items()}, info) for i, info in enumerate(infos)]
+        rows = [
+            self._schema.select({key: part[i] for key, part in parts.items()}, info) for i, info in enumerate(infos)
+        ]
         return {key: np.stack([row[key] for row in rows]) for key in rows[0]}
 
     def _split(self, vectors: NDArray[Any]) -> Any:

@@ -1,6 +1,7 @@
 from .collect import record as record
 from .dataset import Dataset as Dataset
 from .envs.flat_keys import FlatKeys as FlatKeys
+from .envs.make import make_env as make_env
 from .envs.pool import EnvPool as EnvPool
 from .envs.recipe import Recipe as Recipe
 from .errors import LatentpilotError as LatentpilotError

@@ -78,7 +78,10 @@ def _fill(pool: EnvPool, folder: Path, budget: Budget, actors: Sequence[Actor] |
         actors[index].reset()
         pool.reset(index, env_seed, training=True, with_state=True)
 
-    with DatasetWriter(folder, pool.schema.cameras, pool.recipe, pool.schema, pool.actions) as writer, Progress("collect") as progress:
+    with (
+        DatasetWriter(folder, pool.schema.cameras, pool.recipe, pool.schema, pool.actions) as writer,
+        Progress("collect") as progress,
+    ):
 
         def write(episode: int, view: View, **values: ArrayLike) -> None:
             sensors = {key: view.observation[key] for key in pool.schema.sensors} | view.state

@@ -83,4 +83,6 @@ def _seen(value: Any, recipe: Recipe) -> Part | None:
 
 
 def _alike(first: Part, second: Part) -> bool:
-    return first.same_frames(second) if isinstance(first, FrameSpec) and isinstance(second, FrameSpec) else first == second
+    return (
+        first.same_frames(second) if isinstance(first, FrameSpec) and isinstance(second, FrameSpec) else first == second
+    )

@@ -28,7 +28,14 @@ class DatasetWriter:
     Episodes may be interleaved: number them as you like, and add each one's frames in order.
     """
 
-    def __init__(self, folder: PathLike, cameras: Mapping[str, FrameSpec], recipe: Recipe | None = None, schema: Schema | None = None, actions: ActionMap | None = None) -> None:
+    def __init__(
+        self,
+        folder: PathLike,
+        cameras: Mapping[str, FrameSpec],
+        recipe: Recipe | None = None,
+        schema: Schema | None = None,
+        actions: ActionMap | None = None,
+    ) -> None:
         self.folder = Path(folder)
         self.frames = 0
         self._cameras = dict(cameras)

@@ -48,14 +48,22 @@ def choose_algorithm(settings: Settings, actions: ActionMap, demos: bool = False
     algo = agent.algo or able[0]
     if algo not in able:
         job = next(job for job, algos in needs if algo not in algos)
-        raise LatentpilotError(f"{algo.upper()} cannot {job}. Use --algo {', '.join(able[:-1]) + ' or ' * (len(able) > 1)}{able[-1]}.")
+        raise LatentpilotError(
+            f"{algo.upper()} cannot {job}. Use --algo {', '.join(able[:-1]) + ' or ' * (len(able) > 1)}{able[-1]}."
+        )
     if algo in ("tqc", "recurrent-ppo"):
         _contrib(algo)
     return algo
 
 
 def replay_settings(settings: Settings, algo: Algo) -> ReplaySettings | None:
-    sections = {"sac": settings.sac, "tqc": settings.sac, "td3": settings.td3, "ddpg": settings.td3, "dqn": settings.dqn}
+    sections = {
+        "sac": settings.sac,
+        "tqc": settings.sac,
+        "td3": settings.td3,
+        "ddpg": settings.td3,
+        "dqn": settings.dqn,
+    }
     return sections.get(algo)
 
 
@@ -149,7 +157,10 @@ def greedy_policy(model: BaseAlgorithm, actions: ActionMap) -> Policy:
     if isinstance(model, DQN):
         modules, head = policy.q_net.q_net, "argmax"
     elif isinstance(model, OffPolicy):
-        modules, head = policy.actor.mu if isinstance(model, TD3) else [*policy.actor.latent_pi, policy.actor.mu], "tanh"
+        modules, head = (
+            policy.actor.mu if isinstance(model, TD3) else [*policy.actor.latent_pi, policy.actor.mu],
+            "tanh",
+        )
     else:
         modules, head = [*policy.mlp_extractor.policy_net, policy.action_net], "argmax" if actions.classes else "clip"
     layers = [(module.weight, module.bias) for module in modules if isinstance(module, nn.Linear)]

@@ -48,7 +48,9 @@ def watch(dataset: Dataset, policy_input: PolicyInput, actions: ActionMap, repea
         policy_input.encoders[key].check_camera(dataset.cameras[name], name, str(dataset))
     taken = dataset.column("action").reshape(len(dataset), -1)
     if taken.shape[1] != len(actions.low):
-        raise LatentpilotError(f"{dataset} has actions of {taken.shape[1]} numbers, but the env takes {len(actions.low)}.")
+        raise LatentpilotError(
+            f"{dataset} has actions of {taken.shape[1]} numbers, but the env takes {len(actions.low)}."
+        )
     step = np.arange(len(dataset)) - np.searchsorted(dataset.episode, dataset.episode)
     rows = np.flatnonzero((step % (repeat // recorded_repeat) == 0) | (np.diff(dataset.episode, append=-1) != 0))
     known = np.isfinite(taken[rows]).all(1, keepdims=True)

@@ -1,6 +1,5 @@
 """DQN's arithmetic."""
 
-import torch
 from stable_baselines3 import DQN
 from torch import Tensor
 

@@ -2,16 +2,17 @@
 
 import copy
 import math
-import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import msgspec
+import numpy as np
 import torch
 from stable_baselines3.common.base_class import BaseAlgorithm
 
 from ...ae.encoder import Encoder
+from ...ae.prepare import as_tensor
 from ...data.budget import Budget
 from ...data.envs.pool import EnvPool
 from ...data.errors import LatentpilotError
@@ -43,7 +44,9 @@ def check_goals(pool: EnvPool, settings: Settings) -> None:
             if schema.rendered
             else f"Its inputs are {', '.join(schema.keys)}."
         )
-        raise LatentpilotError(f"--her needs achieved_goal and desired_goal, of one shape, among the inputs of {env}. {advice}")
+        raise LatentpilotError(
+            f"--her needs achieved_goal and desired_goal, of one shape, among the inputs of {env}. {advice}"
+        )
     if ACHIEVED in schema.sensors and not pool.computes_reward:
         raise LatentpilotError(f"--her needs {env} to have compute_reward(achieved_goal, desired_goal, info).")
 
@@ -80,15 +83,14 @@ def check_room(pool: EnvPool, width: int, settings: Settings, algo: Algo, budget
     check_disk(folder, _COPIES_ON_DISK * size + _OTHER_FILES, "The agent, with its checkpoints,", advice)
 
 
-def identity(pool: EnvPool, encoders: Mapping[str, Encoder], settings: Settings, algo: Algo) -> dict[str, Any]:
-    """All that a resumed training must have in common with its checkpoint, by the name that users know."""
+def identity(pool: EnvPool, settings: Settings, algo: Algo) -> dict[str, Any]:
+    """Beside the encoders, all that a resumed training must have in common with its checkpoint, by the name that users know."""
     recipe = {f"env.{name}": value for name, value in msgspec.structs.asdict(pool.recipe).items() if name != "timeout"}
     name = {"tqc": "sac", "ddpg": "td3", "recurrent-ppo": "ppo"}.get(algo, algo)
     shaping = "hidden", "activation", "layer_norm", "buffer_size", "reward_scale", "lstm_size"
     parts = {
         **recipe,
         "observation or action space": (pool.schema, pool.actions),
-        "encoder": {key: (encoder.spec, _checksum(encoder)) for key, encoder in encoders.items()},
         "algorithm": algo,
         "number of workers": len(pool),
         **{f"agent.{field}": getattr(settings.agent, field) for field in ("history", "her", "sde")},
@@ -97,8 +99,11 @@ def identity(pool: EnvPool, encoders: Mapping[str, Encoder], settings: Settings,
     return msgspec.json.decode(msgspec.json.encode(parts))
 
 
-def _checksum(encoder: Encoder) -> int:
-    checksum = 0
-    for tensor in encoder.state_dict().values():
-        checksum = zlib.crc32(tensor.cpu().numpy().tobytes(), checksum)
-    return checksum
+def same_encoder(first: Encoder, second: Encoder) -> bool:
+    """By what they compute, as an outside network is stored in another form than it was given in."""
+    spec = first.spec
+    if (spec.hwc, first.latent_dim) != (second.spec.hwc, second.latent_dim):
+        return False
+    frames = as_tensor(np.random.default_rng(0).uniform(spec.low, spec.high, (2, *spec.hwc)).astype(spec.dtype))
+    ours, theirs = ((each(frames) * each.std + each.mean).cpu() for each in (first, second))
+    return bool((ours - theirs).abs().max() <= 1e-3 * ours.abs().max())

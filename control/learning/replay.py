@@ -193,7 +193,9 @@ class Replay(ReplayBuffer):
         self.advance(batch_size)
         observations, actions, returns, discounts = self.draw(batch_size)
         first, last = observations.chunk(2)
-        return ReplayBufferSamples(first, actions, last, (discounts == 0).float(), returns * self.reward_scale, discounts)
+        return ReplayBufferSamples(
+            first, actions, last, (discounts == 0).float(), returns * self.reward_scale, discounts
+        )
 
     def state(self) -> dict[str, Any]:
         """All that is held, without the rows that have never been written."""

@@ -35,7 +35,7 @@ from .demos import fill_replay, watch
 from .logs import Logs
 from .off_policy import OffPolicy
 from .pace import Pace
-from .readiness import build, check_goals, check_room, identity
+from .readiness import build, check_goals, check_room, identity, same_encoder
 from .sensors import measure_sensors
 
 _LOG_ROWS = 200
@@ -84,10 +84,12 @@ class Session(BaseCallback):
         algo = choose_algorithm(settings, pool.actions, demos is not None)
         algo = settings.agent.algo or saved["identity"]["algorithm"] if saved else algo
         check_goals(pool, settings)
-        self._identity = identity(pool, encoders, settings, algo)
+        self._identity = identity(pool, settings, algo)
         if earlier and saved:
             self._check_identity(saved["identity"])
-            seed, encoders = earlier.seed, load_encoders(folder / ENCODER)
+            seed, given, encoders = earlier.seed, encoders, load_encoders(folder / ENCODER)
+            if not all(same_encoder(given[key], encoder) for key, encoder in encoders.items()):
+                raise LatentpilotError(f"{folder} was trained with another encoder. Its own is {folder / ENCODER}.")
         self.env = PoolVecEnv(pool, seed, with_info=settings.agent.her)
         schema = earlier.interface.schema if earlier else measure_sensors(self.env, seed, budget.steps)
         self._encoders, self._interface = encoders, Interface(pool.recipe, schema, pool.actions, settings.agent.history)
@@ -110,7 +112,10 @@ class Session(BaseCallback):
             self._study(demos)
 
     def train(self) -> TimeSplit:
-        evaluations, self._interval = self._settings.agent.evaluations, Interval(self._settings.agent.checkpoint_seconds)
+        evaluations, self._interval = (
+            self._settings.agent.evaluations,
+            Interval(self._settings.agent.checkpoint_seconds),
+        )
         before, self.env.waiting_seconds = self._clocks(), 0.0
         try:
             with Progress("train-agent") as self._progress:
@@ -128,7 +133,9 @@ class Session(BaseCallback):
             if not isinstance(error, LatentpilotError) or not self._algorithm.num_timesteps:
                 raise
             self._checkpoint()
-            raise LatentpilotError(f"{error}\nThe training so far is in {self._folder}; --resume carries on.") from error
+            raise LatentpilotError(
+                f"{error}\nThe training so far is in {self._folder}; --resume carries on."
+            ) from error
         finally:
             with suppress(OSError):
                 self._logs.close(self.kept_steps)
@@ -251,7 +258,11 @@ class Session(BaseCallback):
             # With no time to evaluate, the training return is the best evidence that there is.
             self._keep(None, recent)
         unbroken = max(steps, self.env.env_steps // self._settings.agent.evaluations) // len(self._pool)
-        if last and unbroken > _SUSPECT_STEPS and not (self._pool.episodes or self._pool.time_limit or stop_requested()):
+        if (
+            last
+            and unbroken > _SUSPECT_STEPS
+            and not (self._pool.episodes or self._pool.time_limit or stop_requested())
+        ):
             raise never_ends(self._pool, unbroken)
 
     def _keep(self, score: float | None, training_return: float | None) -> None:

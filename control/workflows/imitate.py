@@ -16,8 +16,8 @@ from ...data.envs.actions import ActionMap
 from ...data.envs.recipe import Recipe
 from ...data.errors import LatentpilotError
 from ...data.files import OutputFolder, PathLike
-from ...data.schema import Schema, Sensor
 from ...data.importers.opening import open_frames
+from ...data.schema import Schema, Sensor
 from ..agent import Interface
 from ..agent_files import AGENT_FILES, save_policy, start_folder
 from ..learning import imitation
@@ -68,7 +68,9 @@ def imitate(
         chosen = resolve(recipe.id, config, settings, recipe, imitation={"steps": steps})
         schema, actions = _schema(dataset, chosen.env), dataset.actions or _guess_actions(dataset)
         schema = standardised(schema, sensor_columns(dataset, schema))
-        encoders = encoders_for(schema.cameras, encoder or _learn_to_see(dataset, chosen, budget, seed, device), str(demos))
+        encoders = encoders_for(
+            schema.cameras, encoder or _learn_to_see(dataset, chosen, budget, seed, device), str(demos)
+        )
         interface = Interface(chosen.env, schema, actions, chosen.agent.history, guessed_actions=not dataset.actions)
         inputs = PolicyInput(schema, encoders, actions.space, interface.history)
         recorded = watch(dataset, inputs, actions, chosen.env.repeat)
@@ -86,12 +88,18 @@ def _learn_to_see(dataset: Dataset, settings: Settings, budget: Budget, seed: in
     if not (ae.steps or ae.minutes):
         ae = replace(ae, minutes=min(1.0, 0.7 * budget.seconds_left / 60))
     with tempfile.TemporaryDirectory() as folder:
-        return load_encoders(train_encoder(dataset, Path(folder, "e.safetensors"), ae, seed=seed, device=device).encoder)
+        return load_encoders(
+            train_encoder(dataset, Path(folder, "e.safetensors"), ae, seed=seed, device=device).encoder
+        )
 
 
 def _schema(dataset: Dataset, recipe: Recipe) -> Schema:
     """What the recorded agent observed. Of other recordings the cameras, as their sensors may give the action away."""
-    if dataset.schema and dataset.recipe and (recipe.observe, recipe.ignore) == (dataset.recipe.observe, dataset.recipe.ignore):
+    if (
+        dataset.schema
+        and dataset.recipe
+        and (recipe.observe, recipe.ignore) == (dataset.recipe.observe, dataset.recipe.ignore)
+    ):
         return dataset.schema
     offered = [*dataset.cameras, *(name.removeprefix("sensors/") for name in dataset.columns if "/" in name)]
     if unknown := [name for name in (*recipe.observe, *recipe.ignore) if name not in offered]:

@@ -20,8 +20,8 @@ from ...data.envs.checks import check_start
 from ...data.envs.pool import EnvPool
 from ...data.errors import LatentpilotError
 from ...data.files import ENCODER_MARK, UNFINISHED, OutputFolder, PathLike, check_file_free
-from ...data.shard import DATASET_FILES
 from ...data.importers.opening import open_frames
+from ...data.shard import DATASET_FILES
 from ..agent_files import AGENT_FILES, CURVE, load_agent, resumable
 from ..learning.algorithms import choose_algorithm
 from ..learning.readiness import check_goals
@@ -31,7 +31,7 @@ from ..settings import Settings
 from ..video import check_video
 from .evaluate import evaluate_on
 from .journal import Journal, open_journal
-from .train_agent import agent_budget, recipe_behind, train_on
+from .train_agent import agent_budget, resolve_for, train_on
 
 # Collection takes at most this share of a step budget.
 _COLLECTED_STEPS = 0.2
@@ -97,9 +97,13 @@ def run(
     with ExitStack() as stack:
         journal = stack.enter_context(open_journal(folder, resume))
         frames = stack.enter_context(open_frames(dataset)) if dataset is not None else None
-        stored = recipe_behind(encoder) if encoder is not None else frames.recipe if frames else None
         flags = {"algo": algo, "her": her, "steps": steps, "minutes": minutes, "eval_episodes": episodes}
-        chosen = resolve_after(stored, env, config, settings, journal.settings, agent=flags)
+        if encoder is None:
+            chosen = resolve_after(
+                frames.recipe if frames else None, env, config, settings, journal.settings, agent=flags
+            )
+        else:
+            chosen = resolve_for(encoder, env, config, settings, journal.settings, agent=flags)
         budget, resume, force = agent_budget(chosen.agent), journal.resumed, force or journal.forced
         given = "--encoder" if encoder is not None else "--dataset" if frames else None
         journal.check(chosen, given)
@@ -129,14 +133,18 @@ def run(
             carry_on = journal.enter("agent") and (not journal.forced or (folder / "agent" / UNFINISHED).exists())
             with OutputFolder(folder / "agent", AGENT_FILES, force, carry_on) as output:
                 earlier = resumable(output.path) if carry_on else None
-                trained, count = train_on(pool, encoder, output.path, chosen, rest, journal.seed, device, demos, earlier, 1)
+                trained, count = train_on(
+                    pool, encoder, output.path, chosen, rest, journal.seed, device, demos, earlier, 1
+                )
             if not stop_requested():
                 journal.note_replaced()
             budget.spend(budget.seconds_left - rest.seconds_left if math.isfinite(budget.seconds) else 0)
             # Better a little late than with no score at all.
             closing, overtime = Budget(seconds=max(0.0, budget.seconds_left)), 5 + 0.05 * budget.seconds
             agent, before = load_agent(output.path), pool.env_steps
-            scored = evaluate_on(pool, agent, episodes or count, journal.seed, closing, video, force or resume, overtime)
+            scored = evaluate_on(
+                pool, agent, episodes or count, journal.seed, closing, video, force or resume, overtime
+            )
             shared = ("mean_return", "std_return", "success_rate", "uses_images", "video")
             result = replace(
                 result,
@@ -152,7 +160,13 @@ def run(
 
 
 def _learn_to_see(
-    pool: EnvPool, frames: Dataset | None, folder: Path, settings: Settings, budget: Budget, journal: Journal, device: str
+    pool: EnvPool,
+    frames: Dataset | None,
+    folder: Path,
+    settings: Settings,
+    budget: Budget,
+    journal: Journal,
+    device: str,
 ) -> Run:
     result = Run()
     if frames is None:

@@ -4,17 +4,17 @@ from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
 from ...ae.device import pick_device, torch_threads
-from ...ae.encoder import Encoder
-from ...ae.store import Encoders, encoders_for, load_encoders
+from ...ae.outside.standardise import standardise
+from ...ae.store import Encoders, encoders_for, first_encoder
 from ...data.budget import Budget, stop_gently, stop_requested
 from ...data.cores import keep_freed_memory, usable_cores
 from ...data.envs.checks import check_start
 from ...data.envs.pool import EnvPool
-from ...data.envs.recipe import Recipe
 from ...data.files import OutputFolder, PathLike, current
 from ...data.importers.opening import open_frames
 from ..agent_files import AGENT_FILES, CURVE, Header, resumable
@@ -45,10 +45,17 @@ def agent_budget(settings: AgentSettings) -> Budget:
     return Budget.of(settings.steps, settings.minutes or (None if settings.steps else _DEFAULT_MINUTES))
 
 
-def recipe_behind(encoder: Encoders) -> Recipe | None:
-    """How an env was played to record the encoder's frames, if they came from one."""
-    first = next(iter(encoder.values())) if isinstance(encoder, Mapping) else encoder
-    return (first if isinstance(first, Encoder) else next(iter(load_encoders(first).values()))).info.recipe
+def resolve_for(
+    encoder: Encoders,
+    env: str,
+    config: PathLike | None,
+    overrides: Overrides | None,
+    earlier: Mapping[str, Any] | None = None,
+    **flags: Any,
+) -> Settings:
+    """Resolve with the presets for this kind of encoder, and the recipe that its frames were recorded with."""
+    first = first_encoder(encoder)
+    return resolve_after(first.info.recipe, env, config, overrides, earlier, encoder=first.label, **flags)
 
 
 @stop_gently()
@@ -76,7 +83,7 @@ def train_agent(
     flags = {"algo": algo, "her": her, "steps": steps, "minutes": minutes}
     output = OutputFolder(out, AGENT_FILES, force, resume)
     earlier = resumable(current(output.path)) if resume else None
-    chosen = resolve_after(recipe_behind(encoder), env, config, settings, earlier and earlier.settings, agent=flags)
+    chosen = resolve_for(encoder, env, config, settings, earlier and earlier.settings, agent=flags)
     budget = agent_budget(chosen.agent)
     with output, EnvPool(chosen.env, chosen.workers) as pool:
         if chosen.checks:
@@ -104,16 +111,29 @@ def train_on(
     # A resumed replay has a column for each worker, however many cores there are then.
     settings = msgspec.structs.replace(settings, workers=len(pool))
     keep_freed_memory()
+    before = pool.env_steps
+    encoders = encoders if earlier else standardise(encoders, pool, seed, budget)
+    measuring = pool.env_steps - before
+    budget.steps = max(1, budget.steps - measuring)
     # The workers have a core each, where there are that many; the learner gets what is left.
     with torch_threads(min(_MOST_THREADS, max(1, usable_cores() - len(pool)))):
         with open_frames(demos) if demos is not None and not earlier else nullcontext() as recorded:
             session = Session(
-                pool, encoders, settings, folder, budget, seed, pick_device(device), later_evaluations, recorded, earlier
+                pool,
+                encoders,
+                settings,
+                folder,
+                budget,
+                seed,
+                pick_device(device),
+                later_evaluations,
+                recorded,
+                earlier,
             )
         others = pool.env_steps - session.env.env_steps
         split = session.train()
-    steps = session.env.env_steps
-    eval_steps = pool.env_steps - steps - others
+    steps = measuring + session.env.env_steps
+    eval_steps = pool.env_steps - session.env.env_steps - others
     trained = TrainedAgent(
         folder, folder / CURVE, session.kept_return, steps, eval_steps, budget.elapsed, split, stop_requested()
     )

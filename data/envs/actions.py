@@ -58,7 +58,11 @@ class ActionMap(Record, frozen=True):
 
     def from_env(self, actions: NDArray[Any]) -> NDArray[np.float32]:
         """The choices (n, axes) that come nearest to a batch of the env's actions."""
-        actions, low, high = np.reshape(actions, (len(actions), -1)).astype(float), np.array(self.low), np.array(self.high)
+        actions, low, high = (
+            np.reshape(actions, (len(actions), -1)).astype(float),
+            np.array(self.low),
+            np.array(self.high),
+        )
         if self.kind != "box":
             return (actions.clip(low, high) - low).round().astype(np.float32)
         if self.matrix is None:

@@ -151,7 +151,9 @@ class Player:
             return [Fault("goal", f"In {self._recipe.id}: {str(error).splitlines()[0]}.", str(error).splitlines()[-1])]
         if math.isclose(computed, self._paid, rel_tol=1e-3, abs_tol=1e-5):
             return []
-        problem = f"In {self._recipe.id}, step paid {self._paid:g}, but compute_reward gives {computed:g} for that step."
+        problem = (
+            f"In {self._recipe.id}, step paid {self._paid:g}, but compute_reward gives {computed:g} for that step."
+        )
         fix = "--her learns from compute_reward alone. Make step return compute_reward(achieved, desired, info)."
         return [Fault("goal", problem, fix)]
 

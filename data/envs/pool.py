@@ -111,7 +111,9 @@ class EnvPool:
 
     def cpu_seconds(self) -> float:
         """The processor time that the workers have used."""
-        return sum(sum(psutil.Process(process.pid).cpu_times()[:2]) for process in self._processes if process.is_alive())
+        return sum(
+            sum(psutil.Process(process.pid).cpu_times()[:2]) for process in self._processes if process.is_alive()
+        )
 
     def reset(self, index: int, seed: int, training: bool, with_state: bool = False, with_info: bool = False) -> None:
         """Start an episode. Training episodes follow the recipe's training-only rules, and restart by themselves."""

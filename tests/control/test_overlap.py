@@ -6,8 +6,8 @@ import torch
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import DummyVecEnv
 
-from latentpilot.control.learning.overlap import Overlap
 from latentpilot.control.learning.fast import FastSAC
+from latentpilot.control.learning.overlap import Overlap
 
 
 class Watched(DummyVecEnv):

@@ -64,7 +64,9 @@ class ArmGoal(ArmTarget):
         super().__init__()
         self._nested, self._penalty, self._shows_target = nested, penalty, False
         goals = dict.fromkeys(("achieved_goal", "desired_goal"), spaces.Box(-1, 1, (2,), np.float64))
-        self.observation_space = spaces.Dict({**({"observation": self.observation_space} if nested else self._parts), **goals})
+        self.observation_space = spaces.Dict(
+            {**({"observation": self.observation_space} if nested else self._parts), **goals}
+        )
 
     def compute_reward(self, achieved_goal: NDArray[Any], desired_goal: NDArray[Any], info: dict[str, Any]) -> float:
         """Written for one goal at a time."""

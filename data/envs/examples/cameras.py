@@ -41,7 +41,10 @@ class TwoCameraReach(Reach):
 
     def __init__(self) -> None:
         super().__init__()
-        cameras = {"scene": spaces.Box(0, 255, (40, 40), np.uint8), "wrist": spaces.Box(0, 2000, (32, 32, 1), np.uint16)}
+        cameras = {
+            "scene": spaces.Box(0, 255, (40, 40), np.uint8),
+            "wrist": spaces.Box(0, 2000, (32, 32, 1), np.uint16),
+        }
         self.observation_space = spaces.Dict({"cameras": spaces.Dict(cameras), "reversed": spaces.Discrete(2)})
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
