@@ -1,6 +1,7 @@
 """What the benchmarks share: the real command, run as users run it, and random play to compare with."""
 
 import json
+import os
 import subprocess
 import sys
 import time
@@ -16,10 +17,10 @@ FRESH_SEED = 1000
 
 
 def latentpilot(*words):
-    """Run a command and return its JSON, with the whole process's `wall` time in seconds."""
-    start = time.perf_counter()
+    """Run a command and return its JSON, with the whole process's `wall` and `cpu` time in seconds."""
+    start, used = time.perf_counter(), sum(os.times()[2:4])
     done = subprocess.run([*COMMAND, *map(str, words), "--json"], stdout=subprocess.PIPE, text=True, check=True)
-    return json.loads(done.stdout) | {"wall": time.perf_counter() - start}
+    return json.loads(done.stdout) | {"wall": time.perf_counter() - start, "cpu": sum(os.times()[2:4]) - used}
 
 
 def evaluate(agent, episodes, *options):
@@ -30,16 +31,20 @@ def score(result):
     return f"{result['mean_return']:.1f} ± {result['std_return']:.1f} over {len(result['returns'])} episodes"
 
 
-def random_play(env_id, episodes):
-    """The mean return of uniformly random actions."""
-    env, returns = make_env(resolve(env_id).env), np.zeros(episodes)
+def play(env_id, episodes, policy=lambda env: env.action_space.sample(), arguments=None):
+    """The mean return and the success rate of a policy, by default that of uniformly random actions."""
+    env, (returns, successes) = make_env(resolve(env_id, overrides={"env.args": arguments or {}}).env), np.zeros((2, episodes))
     env.action_space.seed(0)
     for episode in range(episodes):
         env.reset(seed=FRESH_SEED + episode)
         over = False
         while not over:
-            _, reward, terminated, truncated, _ = env.step(env.action_space.sample())
+            _, reward, terminated, truncated, info = env.step(policy(env))
             returns[episode] += reward
-            over = terminated or truncated
+            over, successes[episode] = terminated or truncated, info.get("is_success", False)
     env.close()
-    return f"random play {returns.mean():.1f} over {episodes} episodes"
+    return returns.mean(), successes.mean()
+
+
+def random_play(env_id, episodes):
+    return f"random play {play(env_id, episodes)[0]:.1f} over {episodes} episodes"

@@ -2,11 +2,20 @@ import os
 from pathlib import Path
 
 import pytest
+import torch
 
 from latentpilot import control
 
 TESTS = Path(__file__).parent
 REACH = "latentpilot.data.envs.examples:Reach"
+
+
+@pytest.fixture
+def one_thread():
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
 
 
 @pytest.fixture(scope="session")

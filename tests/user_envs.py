@@ -8,6 +8,7 @@ import numpy as np
 from gymnasium import spaces
 
 from latentpilot.data.envs.examples import Reach
+from latentpilot.data.envs.examples.arm import ArmGoal
 
 
 def pendulum(render_mode=None, zeroed=False):
@@ -94,3 +95,9 @@ class Mixed(Reach):
 
 if "UserReach-v0" not in gym.registry:
     gym.register("UserReach-v0", Reach, kwargs={"size": 24})
+
+
+class TwoRewards(ArmGoal):
+    def step(self, action):
+        observation, reward, *rest = super().step(action)
+        return observation, reward + 0.5, *rest

@@ -21,13 +21,7 @@ SPACES = {
     "multi-binary": spaces.MultiBinary(2),
 }
 
-
-@pytest.fixture(autouse=True)
-def one_thread():
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
+pytestmark = pytest.mark.usefixtures("one_thread")
 
 
 def make(space, kind=FastPPO, **settings):

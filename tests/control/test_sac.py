@@ -15,13 +15,7 @@ from toy_envs import Echo
 
 from latentpilot.control.learning.fast import FastSAC
 
-
-@pytest.fixture(autouse=True)
-def one_thread():
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
+pytestmark = pytest.mark.usefixtures("one_thread")
 
 
 def make(kind=FastSAC, policy="MlpPolicy", env=Echo, **settings):

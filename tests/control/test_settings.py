@@ -34,10 +34,10 @@ def test_every_preset_is_valid_and_cartpole_has_none():
     ("overrides", "message"),
     [
         ({"sac.gama": 0.9}, "Did you mean sac.gamma"),
-        ({"gamma": 0.9}, "sac.gamma or ppo.gamma"),
+        ({"gamma": 0.9}, "sac.gamma or td3.gamma"),
         ({"sac.gamma": 2}, "sac.gamma is not valid"),
         ({"sac.learning_rate": float("nan")}, "sac.learning_rate is not valid"),
-        ({"agent.algo": "dqn"}, "agent.algo is not valid.*'ppo', 'sac'"),
+        ({"agent.algo": "trpo"}, "agent.algo is not valid.*'sac', 'td3'"),
     ],
 )
 def test_mistakes_name_the_setting(overrides, message):
