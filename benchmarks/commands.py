@@ -33,7 +33,10 @@ def score(result):
 
 def play(env_id, episodes, policy=lambda env: env.action_space.sample(), arguments=None):
     """The mean return and the success rate of a policy, by default that of uniformly random actions."""
-    env, (returns, successes) = make_env(resolve(env_id, overrides={"env.args": arguments or {}}).env), np.zeros((2, episodes))
+    env, (returns, successes) = (
+        make_env(resolve(env_id, overrides={"env.args": arguments or {}}).env),
+        np.zeros((2, episodes)),
+    )
     env.action_space.seed(0)
     for episode in range(episodes):
         env.reset(seed=FRESH_SEED + episode)

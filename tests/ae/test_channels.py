@@ -52,7 +52,13 @@ def test_channels_are_told_apart(tmp_path, frames, kinds):
 
 @pytest.mark.parametrize(
     ("depth", "missing"),
-    [(METRES, np.nan), (METRES, np.inf), (METRES / 200 + 0.985, 0), ((1000 * METRES).astype(np.uint16), 0), ((1000 * METRES).astype(np.uint16), 65535)],
+    [
+        (METRES, np.nan),
+        (METRES, np.inf),
+        (METRES / 200 + 0.985, 0),
+        ((1000 * METRES).astype(np.uint16), 0),
+        ((1000 * METRES).astype(np.uint16), 65535),
+    ],
     ids=["NaN", "inf", "z-buffer", "millimetres", "saturated"],
 )
 def test_depth_looks_the_same_in_any_unit_and_holes_do_not_bleed(tmp_path, depth, missing):
@@ -76,7 +82,9 @@ def test_missing_depth_moves_neither_the_loss_nor_the_latent(tmp_path):
         images, model = encoder.prepare(as_tensor(METRES[:8])), encoder.model
         images[..., :4, :4] = 0
         # What the decoder paints is a change from the background, so this moves only its error at the holes.
-        with model.paint.register_forward_hook(lambda *call: call[2].index_put((torch.arange(8), *[torch.tensor(0)] * 3), background)):
+        with model.paint.register_forward_hook(
+            lambda *call: call[2].index_put((torch.arange(8), *[torch.tensor(0)] * 3), background)
+        ):
             torch.manual_seed(0)
             return denoising_loss(model, images, images, True, torch.ones(()))
 
@@ -85,7 +93,9 @@ def test_missing_depth_moves_neither_the_loss_nor_the_latent(tmp_path):
 
 def test_an_object_in_front_of_no_reading_is_kept(tmp_path):
     frames = np.where(DOTS > 0.4, METRES, 0)
-    trained = train_encoder(dataset_of(tmp_path / "frames", image=frames), tmp_path / "e", AeSettings(latent_dim=4, steps=150))
+    trained = train_encoder(
+        dataset_of(tmp_path / "frames", image=frames), tmp_path / "e", AeSettings(latent_dim=4, steps=150)
+    )
     latents = np.c_[load_encoder(trained.encoder).encode(frames), np.ones(len(frames))]
     assert np.abs(latents @ np.linalg.lstsq(latents, PLACES)[0] - PLACES).mean() < 0.1
 

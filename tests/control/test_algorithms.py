@@ -48,8 +48,9 @@ def test_updates_match_stock(fast, stock, env, settings):
     theirs.replay_buffer, theirs._n_updates = ours.replay_buffer, ours._n_updates
     for model in (ours, theirs):
         model.logger.name_to_value.clear()
-        torch.manual_seed(1)
-        model.train(6, 32)
+        for seed in range(6):
+            torch.manual_seed(seed)
+            model.train(1, 32)
     assert ours.logger.name_to_value == pytest.approx(theirs.logger.name_to_value, rel=1e-4)
     torch.testing.assert_close(ours.policy.state_dict(), theirs.policy.state_dict(), rtol=1e-3, atol=2e-5)
 

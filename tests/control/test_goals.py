@@ -64,7 +64,9 @@ def test_in_a_script_real_and_relabelled_pictured_rewards_are_one_function(pictu
 
 def test_in_a_script_nested_goals_need_no_warm_up_and_keep_their_info(arm_encoder):
     venv = VecEncode(make_vec_env(lambda: FlatKeys(ArmGoal(penalty=1)), 2, seed=0), arm_encoder)
-    model = SAC("MultiInputPolicy", venv, replay_buffer_class=HerReplay, buffer_size=500, learning_starts=0, batch_size=8)
+    model = SAC(
+        "MultiInputPolicy", venv, replay_buffer_class=HerReplay, buffer_size=500, learning_starts=0, batch_size=8
+    )
     batch = model.learn(20).replay_buffer.sample(100)
     missed = (batch.next_observations["achieved_goal"] - batch.next_observations["desired_goal"]).norm(dim=1) >= 0.12
     torch.testing.assert_close(batch.rewards.ravel(), -missed.float() - batch.actions.square().mean(1))
@@ -72,7 +74,12 @@ def test_in_a_script_nested_goals_need_no_warm_up_and_keep_their_info(arm_encode
 
 @pytest.mark.parametrize("nested", [True, False])
 def test_rewards_agree_under_action_repeat_and_a_penalty_from_info(arm_encoder, nested):
-    overrides = {"env.repeat": 3, "env.args": {"penalty": 1, "nested": nested}, "agent.her": True, "sac.learning_starts": 4}
+    overrides = {
+        "env.repeat": 3,
+        "env.args": {"penalty": 1, "nested": nested},
+        "agent.her": True,
+        "sac.learning_starts": 4,
+    }
     chosen, encoder = resolve(ARM, overrides=overrides), load_encoder(arm_encoder)
     with EnvPool(chosen.env, 2) as pool:
         env = PoolVecEnv(pool, 0, with_info=True)
@@ -84,7 +91,9 @@ def test_rewards_agree_under_action_repeat_and_a_penalty_from_info(arm_encoder, 
         batch = model.replay.sample(500)
     after, restore = batch.next_observations.numpy(), venv.policy_input.numbers["achieved_goal"].restore
     missed = np.linalg.norm(restore(after[:, -4:-2]) - restore(after[:, -2:]), axis=1) >= 0.12
-    np.testing.assert_allclose(batch.rewards.ravel(), -1.0 * missed - np.square(batch.actions.numpy()).mean(1), atol=1e-5)
+    np.testing.assert_allclose(
+        batch.rewards.ravel(), -1.0 * missed - np.square(batch.actions.numpy()).mean(1), atol=1e-5
+    )
     assert 0.1 < missed.mean() < 0.95
 
 
@@ -133,7 +142,12 @@ def test_any_way_of_writing_compute_reward_gives_the_same(compute, rows):
 
 
 def test_an_info_keeps_its_numbers_and_drops_its_pictures():
-    info = {"force": np.float32(2), "contact": {"at": np.eye(2), "name": "cup"}, "frame": np.zeros((64, 64)), "env": gym}
+    info = {
+        "force": np.float32(2),
+        "contact": {"at": np.eye(2), "name": "cup"},
+        "frame": np.zeros((64, 64)),
+        "env": gym,
+    }
     packed = pack_info(info)
     np.testing.assert_equal(unpack_info(packed), info | {"frame": None, "env": None})
     assert len(packed) < 120
