@@ -1,5 +1,6 @@
 """Import against decoding alone, its memory at two lengths, and random batches against a folder of JPEGs.
 
+Decoding alone is Pillow's `Image.open` for the tub, and PyAV on one thread for video.
 The frames are the real tub's, linked over and over. Each 10,000 take 0.6 GB in the temporary folder.
 """
 
@@ -16,15 +17,18 @@ import tempfile
 import time
 from pathlib import Path
 
+import av
 import numpy as np
 import psutil
 from PIL import Image
 
-from latentpilot.data import Dataset
+from latentpilot.data import Dataset, import_frames
+from latentpilot.data.cores import keep_freed_memory
 
 parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
 parser.add_argument("--data", type=Path, default=os.environ.get("LATENTPILOT_DATA", "../shared/data"))
 parser.add_argument("--frames", type=int, nargs="+", default=[25_000, 100_000])
+parser.add_argument("--video-frames", type=int, default=1000)
 args = parser.parse_args()
 archive = args.data / "donkey-tub.tar.gz"
 if not archive.is_file():
@@ -74,13 +78,31 @@ def run_import(source, out):
     return time.perf_counter() - start, sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before, peak
 
 
+def film(path, frames):
+    with av.open(path, "w") as file:
+        stream = file.add_stream("libx264", 30, options={"preset": "veryfast"})
+        stream.width, stream.height = 640, 480
+        for frame in frames:
+            file.mux(stream.encode(av.VideoFrame.from_ndarray(decode(frame))))
+        file.mux(stream.encode())
+
+
+def play(path):
+    with av.open(path) as file:
+        file.streams.video[0].thread_count = 1
+        for frame in file.decode(video=0):
+            frame.to_ndarray(format="rgb24", threads=1)
+
+
+# The import does this for itself, and it speeds decoding alone too.
+keep_freed_memory()
 with tempfile.TemporaryDirectory() as name:
     folder = Path(name)
     with tarfile.open(archive) as file:
         file.extractall(folder, filter="data")
     for count in args.frames:
         paths = lengthen(folder / "tub", folder / str(count), count)
-        alone = timed(decode, paths[:10_000])
+        alone = timed(decode, paths[:5000])
         shutil.rmtree(folder / "dataset", ignore_errors=True)
         wall, cpu, peak = run_import(folder / str(count), folder / "dataset")
         print(
@@ -94,3 +116,6 @@ with tempfile.TemporaryDirectory() as name:
     ours = timed(dataset.frames, batches)
     jpegs = timed(lambda batch: np.stack([decode(paths[index]) for index in batch]), batches)
     print(f"batches of 64: {ours * 1e3:.1f} ms, from JPEGs {jpegs * 1e3:.1f} ms: {jpegs / ours:.1f} times as fast")
+    film(video := folder / "lap.mp4", paths[: args.video_frames])
+    alone, ours = timed(play, [video]), timed(lambda path: import_frames(path, folder / "filmed"), [video])
+    print(f"640x480 H.264: decoding alone {alone:.2f} s; import_frames {ours:.2f} s, {alone / ours:.0%} of its speed")

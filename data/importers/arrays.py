@@ -86,9 +86,9 @@ def moments(
         if key in columns and columns[key].size == len(columns[key]):
             columns[key] = columns[key].reshape(-1)
     if "terminal" in columns:
-        ends = columns["terminal"].reshape(len(columns["terminal"]), -1).any(1) if length > 1 else columns["terminal"]
+        ends = np.asarray(columns["terminal"].any(tuple(range(1, columns["terminal"].ndim))), bool)
         # Where the frame after the last action was kept, it is that frame which ends the episode.
-        columns["terminal"] = np.concatenate([np.zeros(length - len(ends), bool), ends.astype(bool)])
+        columns["terminal"] = np.concatenate([np.zeros(length - len(ends), bool), ends])
     for step in range(length):
         episode: Hashable = name if parts is None else (name, int(parts[step]))
         pictures = {

@@ -13,6 +13,7 @@ from pathlib import Path
 from PIL import Image
 
 from ..budget import stop_gently, stop_requested
+from ..cores import keep_freed_memory
 from ..draft import Row, commit_draft, drafting_in, new_recording, shard_path
 from ..errors import LatentpilotError
 from ..files import OutputFolder, PathLike, temporary_name
@@ -51,6 +52,7 @@ def import_frames(
     if size is not None and not all(1 <= side <= MAX_SIDE for side in size):
         raise LatentpilotError(f"Each side of --size must be from 1 to {MAX_SIDE}, not {size[0]}x{size[1]}.")
     start = time.monotonic()
+    keep_freed_memory()
     # Our own limit on a frame's size is the stricter, and has a message of its own.
     quiet = warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning)
     with OutputFolder(out, DATASET_FILES, force) as output, drafting_in(output.path), quiet:

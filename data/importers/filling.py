@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from ..cores import keep_freed_memory
 from ..draft import Draft
 from ..errors import LatentpilotError
 from ..spec import FrameSpec
@@ -34,6 +35,7 @@ def fill(path: Path, cameras: Mapping[str, FrameSpec], moments: Iterable[Frames 
 
 def serve() -> None:
     """Ends when the parent does, as that closes both pipes."""
+    keep_freed_memory()
     with suppress(EOFError, BrokenPipeError, pickle.UnpicklingError):
         while True:
             path, uniform, moments = pickle.load(sys.stdin.buffer)

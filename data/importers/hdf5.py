@@ -18,7 +18,7 @@ from .recording import Entry, Skipped, lost
 DAMAGE = (OSError, KeyError, ValueError, TypeError, RuntimeError)
 _JPEG = b"\xff\xd8\xff"
 # HDF5 unpacks a chunk again for each row that is read from it, unless the chunks of one frame fit in its cache.
-_CACHE = {"rdcc_nbytes": 64 << 20, "rdcc_nslots": 10007}
+_CACHE: dict[str, Any] = {"rdcc_nbytes": 64 << 20, "rdcc_nslots": 10007}
 
 ReadEpisode = Callable[[h5py.Group, str], Iterator[Entry]]
 

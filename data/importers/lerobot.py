@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from ..errors import LatentpilotError, import_extra
 from ..progress import say
+from ..spec import Layout
 from .arrays import frame_layout, held, joined, no_frames
 from .listing import Listing
 from .pixels import decode_image
@@ -29,6 +30,7 @@ _BATCH_ROWS = 64
 
 class _Feature(msgspec.Struct):
     dtype: str
+    shape: tuple[int, ...] = ()
 
 
 class _Info(msgspec.Struct):
@@ -79,7 +81,7 @@ class _LeRobot:
         arrow: Any = import_extra("pyarrow", "lerobot", "Reading a LeRobot dataset")
         self._parquet: Any = import_extra("pyarrow.parquet", "lerobot", "Reading a LeRobot dataset")
         self._damage = (arrow.ArrowException, OSError, KeyError, TypeError, ValueError)
-        self._videos = [key for key, feature in self.info.features.items() if feature.dtype == "video"]
+        self._videos = [key for key, feature in self.info.features.items() if feature.dtype.strip().lower() == "video"]
         self._tables: dict[str, None] = {}
         self._clips: dict[int, dict[str, _Clip]] = {}
         self._list_version_2() if version == "2" else self._list_version_3()
@@ -109,6 +111,8 @@ class _LeRobot:
                 raise LatentpilotError(
                     f"{name} line {number} is not an episode in UTF-8 JSON ({error}). Copy it again."
                 ) from error
+        if not indexes:
+            raise LatentpilotError(f"{name} lists no episodes. Copy it again.")
         for index in sorted(indexes):
             fields = {"episode_index": index, "episode_chunk": index // self.info.chunks_size}
             self._tables[self._file(self.info.data_path, **fields)] = None
@@ -159,9 +163,15 @@ class _LeRobot:
         }
         others = (key for key in batch.schema.names if key not in images and key not in heads)
         arrays = {key: array for key in others if (array := as_array(batch[key])) is not None}
-        layouts = {
+        layouts: dict[str, Layout] = {
             key: found for key, a in arrays.items() if (found := frame_layout(f"{name} {key}", a.shape, a.dtype))
         }
+        for key, feature in self.info.features.items():
+            if len(feature.shape) == 3 and key not in heads and key not in batch.schema.names:
+                raise LatentpilotError(
+                    f'{self._info_name} says that "{key}" is {feature.dtype!r}, not "video", but it is not in {name}. '
+                    "Correct its dtype."
+                )
         if not (heads or images or layouts):
             raise no_frames(name, f"Check that {self._info_name} lists a camera among its features.")
         columns = _columns({key: array for key, array in arrays.items() if key not in (*layouts, *_BOOKKEEPING)})

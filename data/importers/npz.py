@@ -63,7 +63,8 @@ def _arrays(file: zipfile.ZipFile) -> dict[str, _Array]:
         if member.filename.endswith(".npy") and not member.filename.startswith("next_"):
             data, form = file.open(member), np.lib.format
             read_header = form.read_array_header_1_0 if form.read_magic(data) == (1, 0) else form.read_array_header_2_0
-            arrays[member.filename.removesuffix(".npy")] = _Array(*read_header(data), data)
+            shape, fortran, dtype = read_header(data)[:3]
+            arrays[member.filename.removesuffix(".npy")] = _Array(shape, fortran, dtype, data)
     return arrays
 
 

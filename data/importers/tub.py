@@ -146,7 +146,7 @@ class _Tub2:
             _require(listing, folder, catalog)
 
     def entries(self) -> Iterator[Entry]:
-        episode, expected, session, place = 0, 0, None, str(self._folder)
+        episode, previous, damaged, session, place = 0, -1, 0, None, str(self._folder)
         missing = self._catalogs.current_index
         for catalog in self._catalogs.paths:
             for number, line in lines(self._folder / catalog):
@@ -158,11 +158,14 @@ class _Tub2:
                         continue
                     pictures, values = self._inputs.read(record)
                 except _BAD_RECORD:
-                    expected += 1
+                    damaged += 1
                     yield Skipped(f"{self._prefix}{catalog} line {number}")
                     continue
-                episode += index != expected or record.get("_session_id") != session
-                expected, session = index + 1, record.get("_session_id")
+                # Damaged lines account for a gap, unless the driver had deleted those records anyway.
+                gap = range(previous + 1, index)
+                unbroken = previous < index <= previous + 1 + damaged and self._catalogs.deleted_indexes.isdisjoint(gap)
+                episode += not unbroken or record.get("_session_id") != session
+                previous, damaged, session = index, 0, record.get("_session_id")
                 yield Moment((place, episode), pictures, values)
         if missing > 0:
             say(f"The catalogs lack {missing:,} of the records that {self._manifest} counts.")

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ..cores import usable_cores
 from ..errors import import_extra
 from ..schema import IMAGE
 from ..shard import MAX_SIDE, check_frame_size
@@ -25,6 +26,9 @@ _OPTIONS = {
 }
 _DEPTH_FORMATS = ("gray10le", "gray12le", "gray16le", "gray16be", "grayf32le")
 _SEEK_SECONDS = 5.0
+_MAX_THREADS = 8
+# Handing a smaller frame between threads costs more than it saves.
+_THREADS_FROM_PIXELS = 480 * 360
 
 
 class _Shot(NamedTuple):
@@ -51,6 +55,8 @@ class _Video:
             check_frame_size(name, (stream.height, stream.width))
             # Otherwise a decoder paints over damage, and says nothing.
             stream.codec_context.options = {"err_detect": "explode", "max_pixels": _OPTIONS["max_pixels"]}
+            threads = min(_MAX_THREADS, usable_cores()) if stream.height * stream.width >= _THREADS_FROM_PIXELS else 1
+            stream.thread_type, stream.thread_count = "AUTO", threads
             self.stream, self._rate = stream, float(stream.average_rate or stream.guessed_rate or 30)
             self._reformatter = self._av.video.reformatter.VideoReformatter()
         self._reached = 0.0

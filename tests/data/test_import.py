@@ -196,6 +196,15 @@ def test_tub_after_a_power_cut(source, out):
     assert (result.frames, result.skipped_files) == (3, ("images/3.png", "catalog_0.catalog line 5"))
 
 
+def test_stray_and_damaged_catalog_lines_leave_episodes_as_they_were(source, out):
+    make_tub(source, 6, deleted=[3])
+    catalog = source / "catalog_0.catalog"
+    lines = catalog.read_text().splitlines()
+    catalog.write_text("\n".join([lines[0], "# a note", *lines[1:3], lines[3][:-5], *lines[4:]]))
+    assert import_frames(source, out).skipped == 2
+    assert Dataset(out).episode.tolist() == [0, 0, 0, 1, 1]
+
+
 def test_records_lost_with_an_emptied_catalog_are_reported(source, out, capsys):
     make_tub(source, 6, per_catalog=2)
     (source / "catalog_1.catalog").write_bytes(b"")

@@ -17,6 +17,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 
 from latentpilot.data import Dataset, LatentpilotError, import_frames
+from latentpilot.data.importers import video
 
 SAMPLES = Path(__file__).with_name("samples")
 shade, stripes, depth = map(runpy.run_path(str(SAMPLES / "make.py")).get, ["shade", "stripes", "depth"])
@@ -121,6 +122,7 @@ def test_a_partly_copied_lerobot_dataset(source, load):
         ({"data_path": "../{episode_index}.parquet"}, "within the dataset"),
         ({"video_path": "{video_key.__class__}"}, "within the dataset"),
         ({"fps": 0}, "fps"),
+        ({"features": {"observation.images.top": {"dtype": "vidoe", "shape": [64, 80, 3]}}}, "Correct its dtype"),
     ],
 )
 def test_lerobot_info_is_checked(source, load, change, message):
@@ -169,7 +171,9 @@ def test_hd_colours_follow_the_videos_own_matrix(source, load):
     assert_shades(pixels(load(source)[0]), [0, 11])
 
 
-def test_damage_in_a_video_is_skipped_up_to_the_next_key_frame(source, load):
+@pytest.mark.parametrize("threads_from", [0, 10**9])
+def test_damage_in_a_video_is_skipped_up_to_the_next_key_frame(source, load, monkeypatch, threads_from):
+    monkeypatch.setattr(video, "_THREADS_FROM_PIXELS", threads_from)
     frames, path = noise(12, 32, 48, 3), source / "lap.mp4"
     write_video(
         path, frames, "libx264rgb", "rgb24", container={"movflags": "faststart"}, qp="0", g="4", sc_threshold="0"
