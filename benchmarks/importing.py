@@ -113,9 +113,13 @@ with tempfile.TemporaryDirectory() as name:
     dataset = Dataset(folder / "dataset")
     assert len(dataset) == count and np.array_equal(dataset.frames([count - 1])[0], decode(paths[-1]))
     batches = np.random.default_rng(0).integers(count, size=(100, 64))
-    ours = timed(dataset.frames, batches)
+    # The JPEGs are links to a thousand files and so always in the page cache. The dataset may not be at first.
+    first, ours = timed(dataset.frames, batches), timed(dataset.frames, batches)
     jpegs = timed(lambda batch: np.stack([decode(paths[index]) for index in batch]), batches)
-    print(f"batches of 64: {ours * 1e3:.1f} ms, from JPEGs {jpegs * 1e3:.1f} ms: {jpegs / ours:.1f} times as fast")
+    print(
+        f"batches of 64, both cached: {ours * 1e3:.1f} ms, from JPEGs {jpegs * 1e3:.1f} ms: "
+        f"{jpegs / ours:.1f} times as fast; at first reading {first * 1e3:.1f} ms"
+    )
     film(video := folder / "lap.mp4", paths[: args.video_frames])
     alone, ours = timed(play, [video]), timed(lambda path: import_frames(path, folder / "filmed"), [video])
     print(f"640x480 H.264: decoding alone {alone:.2f} s; import_frames {ours:.2f} s, {alone / ours:.0%} of its speed")
