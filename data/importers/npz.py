@@ -64,6 +64,10 @@ def _arrays(file: zipfile.ZipFile) -> dict[str, _Array]:
             data, form = file.open(member), np.lib.format
             read_header = form.read_array_header_1_0 if form.read_magic(data) == (1, 0) else form.read_array_header_2_0
             shape, fortran, dtype = read_header(data)[:3]
+            if not dtype.hasobject and math.prod(shape) * dtype.itemsize > member.file_size:
+                # A frame past the limit has the clearer message.
+                frame_layout(member.filename, shape, dtype)
+                raise ValueError(f"{member.filename} is shorter than its header says")
             arrays[member.filename.removesuffix(".npy")] = _Array(shape, fortran, dtype, data)
     return arrays
 

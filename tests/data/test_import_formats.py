@@ -155,6 +155,7 @@ def test_each_video_is_an_episode(source, load, codec):
     dataset, skipped = load(source)
     assert (skipped, dataset.episode.tolist()) == ((), [0] * 8 + [1] * 4)
     assert_shades(pixels(dataset), range(12))
+    assert_shades(pixels(load(source, every=3)[0]), [0, 3, 6, 8, 11])
 
 
 def test_lossless_video_keeps_its_pixels_and_depth_and_is_turned_upright(source, load):
@@ -257,11 +258,14 @@ def test_unusable_npz(source, load, arrays, message):
         load(source)
 
 
-def test_an_npz_header_that_claims_huge_frames(source, load):
+@pytest.mark.parametrize(
+    ("shape", "message"), [((9, 90_000, 90_000, 3), "over the limit of 8192"), ((10**11, 20, 24, 3), "none of its")]
+)
+def test_an_npz_header_that_claims_too_much(source, load, shape, message):
     with zipfile.ZipFile(source / "0.npz", "w") as file, file.open("obs.npy", "w") as member:
-        header = {"descr": "|u1", "fortran_order": False, "shape": (9, 90_000, 90_000, 3)}
+        header = {"descr": "|u1", "fortran_order": False, "shape": shape}
         np.lib.format.write_array_header_1_0(member, header)
-    with pytest.raises(LatentpilotError, match="over the limit of 8192"):
+    with pytest.raises(LatentpilotError, match=message):
         load(source)
 
 
