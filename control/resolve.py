@@ -60,7 +60,7 @@ def _presets(env: str) -> list[dict[str, Any]]:
 def _read(path: Path) -> dict[str, Any]:
     try:
         return tomllib.loads(path.read_text("utf-8-sig"))
-    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
+    except (tomllib.TOMLDecodeError, UnicodeDecodeError, RecursionError) as error:
         raise LatentpilotError(
             f"{path} is not a UTF-8 TOML file: {error}. Write one setting a line, such as sac.gamma = 0.99"
         ) from error
