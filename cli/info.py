@@ -1,11 +1,12 @@
 """The `info` command."""
 
 import json
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument
+from typer import Argument, Exit
 
 from .. import control
 from . import options as o
@@ -20,6 +21,17 @@ def info(
     with reporting(as_json):
         found = control.info(path)
     print(json.dumps(found) if as_json else "\n".join(_lines(found)))
+
+
+def answer_at_once(words: list[str]) -> None:
+    """Run a plain `info PATH [--json]` and exit. Building Typer's parser would take longer than the answer does."""
+    paths = [word for word in words[1:] if word != "--json"]
+    if words[:1] == ["info"] and len(paths) == 1 and not paths[0].startswith("-"):
+        try:
+            info(Path(paths[0]), "--json" in words)
+        except Exit as error:
+            sys.exit(error.exit_code)
+        sys.exit(0)
 
 
 def _lines(found: dict[str, Any]) -> Iterator[str]:

@@ -78,3 +78,10 @@ def test_train_ae_and_inspect_take_a_recording_directly(tmp_path, one_thread):
     trained = control.train_ae(packed, tmp_path / "encoder.safetensors", steps=2, settings={"ae.latent_dim": 4})
     assert control.info(trained.encoder)["encoders"]["image"]["camera"]["shape"] == [16, 16, 3]
     assert ae.inspect_encoder(trained.encoder, tmp_path / "photos").frames == 40
+
+
+def test_the_command_gives_one_json_error(tmp_path):
+    command = [sys.executable, "-m", "latentpilot.cli", "info", "--json", tmp_path / "nowhere"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 1 and "does not exist" in json.loads(result.stdout)["error"]
+    assert result.stderr.count("\n") == 1
