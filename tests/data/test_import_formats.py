@@ -17,6 +17,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 
 from latentpilot.data import Dataset, LatentpilotError, import_frames
+from latentpilot.data.importers import video
 
 SAMPLES = Path(__file__).with_name("samples")
 shade, stripes, depth = map(runpy.run_path(str(SAMPLES / "make.py")).get, ["shade", "stripes", "depth"])
@@ -121,6 +122,7 @@ def test_a_partly_copied_lerobot_dataset(source, load):
         ({"data_path": "../{episode_index}.parquet"}, "within the dataset"),
         ({"video_path": "{video_key.__class__}"}, "within the dataset"),
         ({"fps": 0}, "fps"),
+        ({"features": {"observation.images.top": {"dtype": "vidoe", "shape": [64, 80, 3]}}}, "Correct its dtype"),
     ],
 )
 def test_lerobot_info_is_checked(source, load, change, message):
@@ -153,6 +155,7 @@ def test_each_video_is_an_episode(source, load, codec):
     dataset, skipped = load(source)
     assert (skipped, dataset.episode.tolist()) == ((), [0] * 8 + [1] * 4)
     assert_shades(pixels(dataset), range(12))
+    assert_shades(pixels(load(source, every=3)[0]), [0, 3, 6, 8, 11])
 
 
 def test_lossless_video_keeps_its_pixels_and_depth_and_is_turned_upright(source, load):
@@ -169,7 +172,9 @@ def test_hd_colours_follow_the_videos_own_matrix(source, load):
     assert_shades(pixels(load(source)[0]), [0, 11])
 
 
-def test_damage_in_a_video_is_skipped_up_to_the_next_key_frame(source, load):
+@pytest.mark.parametrize("threads_from", [0, 10**9])
+def test_damage_in_a_video_is_skipped_up_to_the_next_key_frame(source, load, monkeypatch, threads_from):
+    monkeypatch.setattr(video, "_THREADS_FROM_PIXELS", threads_from)
     frames, path = noise(12, 32, 48, 3), source / "lap.mp4"
     write_video(
         path, frames, "libx264rgb", "rgb24", container={"movflags": "faststart"}, qp="0", g="4", sc_threshold="0"
@@ -253,11 +258,14 @@ def test_unusable_npz(source, load, arrays, message):
         load(source)
 
 
-def test_an_npz_header_that_claims_huge_frames(source, load):
+@pytest.mark.parametrize(
+    ("shape", "message"), [((9, 90_000, 90_000, 3), "over the limit of 8192"), ((10**11, 20, 24, 3), "none of its")]
+)
+def test_an_npz_header_that_claims_too_much(source, load, shape, message):
     with zipfile.ZipFile(source / "0.npz", "w") as file, file.open("obs.npy", "w") as member:
-        header = {"descr": "|u1", "fortran_order": False, "shape": (9, 90_000, 90_000, 3)}
+        header = {"descr": "|u1", "fortran_order": False, "shape": shape}
         np.lib.format.write_array_header_1_0(member, header)
-    with pytest.raises(LatentpilotError, match="over the limit of 8192"):
+    with pytest.raises(LatentpilotError, match=message):
         load(source)
 
 
