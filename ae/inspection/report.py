@@ -7,6 +7,7 @@ from itertools import groupby
 import numpy as np
 import torch
 
+from ...data.files import WRITER
 from ..corrupt import Corrupt
 from ..feed import Indices
 from . import dimensions
@@ -63,7 +64,9 @@ def render(sample: Sample, measures: Measures, verdict: Verdict, readings: list[
         tag("style", Html(_STYLE)),
     )
     body = (tag("section", tag("h2", title), *parts) for title, parts in sections.items())
-    return "<!doctype html>" + tag("html", head, tag("body", *_top(sample, measures, verdict), *body), lang="en")
+    return f"<!doctype html><!-- {WRITER} -->" + tag(
+        "html", head, tag("body", *_top(sample, measures, verdict), *body), lang="en"
+    )
 
 
 def _top(sample: Sample, measures: Measures, verdict: Verdict) -> Parts:

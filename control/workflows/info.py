@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ...data.errors import LatentpilotError
-from ...data.files import PathLike
+from ...data.files import PathLike, current
 
 Description = dict[str, Any]
 
@@ -32,14 +32,16 @@ def info(path: PathLike) -> Description:
 def _describe(path: Path) -> Description:
     if path.is_file():
         return _encoder(path)
+    path = current(path)
     if (path / _AGENT).is_file():
         return _agent(path)
     if _has_shards(path):
         return _dataset(path)
+    dataset, agent = current(path / "dataset"), current(path / "agent")
     stages = {
-        "dataset": _dataset(path / "dataset") if _has_shards(path / "dataset") else None,
+        "dataset": _dataset(dataset) if _has_shards(dataset) else None,
         "encoder": _encoder(path / _ENCODER) if (path / _ENCODER).is_file() else None,
-        "agent": _agent(path / "agent") if (path / "agent" / _AGENT).is_file() else None,
+        "agent": _agent(agent) if (agent / _AGENT).is_file() else None,
     }
     if not any(stages.values()):
         raise LatentpilotError(
