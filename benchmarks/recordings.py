@@ -1,0 +1,57 @@
+"""Learning from recordings: demonstrations on a sparse task, and imitating a CarRacing agent and a real driver."""
+
+import argparse
+import os
+from pathlib import Path
+
+from commands import evaluate, latentpilot, play, score
+
+SPARSE = "latentpilot/ReachSparse-v0"
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("part", choices=["demos", "laps", "tub"])
+parser.add_argument("--agent", type=Path, help="for laps: a trained CarRacing agent")
+parser.add_argument("--data", type=Path, default=os.environ.get("LATENTPILOT_DATA", "../shared/data"))
+parser.add_argument("--seeds", type=int, nargs="+", default=[1])
+parser.add_argument("--out", type=Path, default=Path("runs/benchmarks"))
+args = parser.parse_args()
+
+
+def demos(folder, common):
+    """The demonstrator is an agent that learned from the dense reward. Both sides share its encoder."""
+    short = "--set", "run.ae_steps=600", "--latent-dim", 12
+    teacher = latentpilot("run", "latentpilot/Reach-v0", "--steps", 8000, *short, "--out", folder / "teacher", *common)
+    # An episode has 21 frames.
+    recording = "--agent", teacher["agent"], "--frames", 20 * 21, "--workers", 1, "--out", folder / "demos"
+    latentpilot("collect", SPARSE, *recording, *common)
+    print(f"random play: success {play(SPARSE, 200)[1]:.1%}")
+    for steps, given in ((2000, True), (2000, False), (4000, True), (4000, False), (8000, False)):
+        options = "--encoder", teacher["encoder"], "--steps", steps, *(["--demos", folder / "demos"] if given else [])
+        result = evaluate(
+            latentpilot("train-agent", SPARSE, *options, "--out", folder / "agent", *common)["agent"], 200
+        )
+        print(f"{steps:,} steps, demos {given}: {score(result)}, success {result['success_rate']:.1%}", flush=True)
+
+
+def laps(folder, common):
+    """A lap takes a good agent about 215 decisions."""
+    recorded = latentpilot(
+        "collect", "CarRacing-v3", "--agent", args.agent, "--frames", 4000, "--out", folder / "laps", *common
+    )
+    encoder = args.agent / "encoder.safetensors"
+    made = latentpilot(
+        "train-agent", "--demos", folder / "laps", "--encoder", encoder, "--out", folder / "agent", *common
+    )
+    print(f"{recorded['episodes']} laps: imitator {score(evaluate(made['agent'], 20))}", flush=True)
+    print(f"its teacher {score(evaluate(args.agent, 20))}")
+
+
+def tub(folder, common):
+    options = "--demos", args.data / "donkey-tub.tar.gz", "--set", "ae.crop=[40,0,0,0]", "--set", "ae.steps=600"
+    made = latentpilot("train-agent", *options, "--out", folder, *common)
+    print(f"held-out steering error {made['action_error'][0]:.3f}; the mean gives {made['constant_error'][0]:.3f}")
+
+
+for seed in args.seeds:
+    print(f"seed {seed}")
+    globals()[args.part](args.out / f"{args.part}-{seed}", ("--seed", seed, "--force"))
