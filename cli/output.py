@@ -58,7 +58,9 @@ def time_split(split: Any) -> str:
     parts = {"learner": split.learner, "encoder": split.encoder, "waiting for envs": split.waiting}
     parts["evaluations"] = split.evaluation
     shares = ", ".join(f"{name} {seconds / sum(parts.values()):.0%}" for name, seconds in parts.items())
-    return f"Time: {shares}. Beside it, the envs used {split.env_cpu:.0f} s of CPU; the cores were {split.cores_busy:.0%} busy."
+    return (
+        f"Time: {shares}. The envs used {split.env_cpu:.0f} s of CPU, and the cores were {split.cores_busy:.0%} busy."
+    )
 
 
 def imitation_errors(result: Any) -> list[str]:

@@ -12,8 +12,13 @@ from torch import Tensor, nn
 from ..ae.encoder import Encoder
 from ..ae.prepare import as_tensor
 from ..data.errors import LatentpilotError
-from ..data.schema import ACHIEVED, GOALS, Observation, Schema
+from ..data.schema import ACHIEVED, DESIRED, GOALS, Observation, Schema
 from .numbers import Numbers
+
+
+def goal_gap(achieved: Tensor, desired: Tensor) -> Tensor:
+    """Magnifies small differences, on which the last of the reward depends."""
+    return torch.asinh(4 * (desired - achieved))
 
 
 def _same(first: Encoder, second: Encoder) -> bool:
@@ -29,7 +34,7 @@ class PolicyInput(nn.Module):
 
     The input is the cameras' latents, then each change between the last `history` of them, then the last action,
     then the other sensors. With `history=1` there are no changes and no last action. If the schema has goals, the
-    achieved and the desired one come last, `goal_size` numbers each, and have no history.
+    achieved and the desired one come last, `goal_size` numbers each, and have no history. Their gap may precede them.
     """
 
     motion: Tensor
@@ -59,7 +64,7 @@ class PolicyInput(nn.Module):
         self.goal_size = sizes[ACHIEVED] if schema.goals else 0
         sources = ["image"] * len(motion) * history + ["action"] * self._action.size * (history > 1)
         sources += ["sensor"] * sum(sizes[key] for key in self.numbers if key not in self._goals)
-        sources += ["image" if ACHIEVED in schema.cameras else "sensor"] * 2 * self.goal_size
+        sources += ["image" if ACHIEVED in schema.cameras else "sensor"] * (2 + schema.goal_gap) * self.goal_size
         self.from_images, self.from_action = (torch.from_numpy(np.equal(sources, name)) for name in ("image", "action"))
         self.size = len(sources)
         self.to(next(iter(self.encoders.values())).mean.device)
@@ -111,6 +116,8 @@ class PolicyInput(nn.Module):
             if key not in self._goals:
                 # A standardised sensor may later go far beyond what random play showed.
                 parts.append(seen[key] if self.schema.sensors[key].std is None else torch.asinh(seen[key]))
+        if self.schema.goal_gap:
+            parts.append(goal_gap(seen[ACHIEVED], seen[DESIRED]))
         return torch.cat([*parts, *(seen[key] for key in self._goals)], 1), state
 
     @torch.no_grad()

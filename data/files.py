@@ -133,7 +133,7 @@ class Contents(NamedTuple):
                 entry.unlink()
 
     def settle(self, folder: Path) -> None:
-        """Finish a replacement. It stays whole until all its files are in place, so this can be cut short and redone."""
+        """Finish a replacement. It stays whole until all its files are in place, so this can be redone."""
         replacement = current(folder)
         if replacement == folder:
             return

@@ -48,6 +48,8 @@ class Schema(Record, frozen=True):
     sensors: dict[str, Sensor]
     rendered: bool = False
     goals: bool = False
+    # Whether the policy is also told how far apart the goals are.
+    goal_gap: bool = False
 
     @property
     def keys(self) -> list[str]:

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from ...data.envs.goal_reward import pack_info
 from ..goals import PACKED_INFO, Reward
+from ..policy_input import goal_gap
 from ..settings import Strategy
 from .replay import Batch, Replay
 
@@ -26,6 +27,8 @@ class Hindsight(NamedTuple):
     strategy: Strategy = "future"
     share: float = 0.8
     keeps_infos: bool = True
+    # Whether the goals' gap comes before them.
+    gap: bool = False
 
 
 class GoalReplay(Replay):
@@ -78,7 +81,7 @@ class GoalReplay(Replay):
 
     def prepare(self, updates: int, rows: int) -> None:
         """Build batches now, as the env that computes their rewards cannot be asked while it steps."""
-        size, reward, strategy, share, _ = self.hindsight
+        size, reward, strategy, share, _, gap = self.hindsight
         picked = torch.cat([self._pick(rows) for _ in range(updates)]).cpu().numpy()
         slots, oldest = picked % len(self._links), self._steps - self.size()
         steps = oldest + (slots // self.n_envs - oldest) % self.buffer_size
@@ -93,6 +96,8 @@ class GoalReplay(Replay):
         batch = self.gather(torch.from_numpy(slots).to(self.device))
         both, kept = batch.observations.view(2, updates, rows, -1), rows - round(share * rows)
         both[:, :, kept:, -size:] = reached.view(updates, rows, size)[:, kept:]
+        if gap:
+            both[..., -3 * size : -2 * size] = goal_gap(both[..., -2 * size : -size], both[..., -size:])
         goals = batch.observations[len(slots) :, -2 * size :].cpu().numpy()
         infos = self._infos[slots].tolist() if len(self._infos) else []
         returns = torch.from_numpy(np.asarray(reward(goals[:, :size], goals[:, size:], infos), np.float32))

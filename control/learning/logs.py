@@ -18,7 +18,7 @@ _RECENT = 20
 
 
 class Logs:
-    """Every log counts the env's own steps. `earlier` is the `rows` of a checkpoint, with which the logs begin again."""
+    """Every log counts the env's own steps. `earlier` is the `rows` of a checkpoint, with which they begin again."""
 
     def __init__(self, folder: Path, env: PoolVecEnv, earlier: Iterable[dict[str, Any]] = ()) -> None:
         for stale in folder.glob(EVENTS):

@@ -67,7 +67,7 @@ def build(
     if agent.her:
         reward = goal_reward(venv.policy_input, env.pool.goal_rewards)  # pyright: ignore[reportArgumentType]
         size, vectors = venv.policy_input.goal_size, ACHIEVED in schema.sensors
-        hindsight = Hindsight(size, reward, agent.her_strategy, agent.her_share, keeps_infos=vectors)
+        hindsight = Hindsight(size, reward, agent.her_strategy, agent.her_share, vectors, schema.goal_gap)
     return venv, build_model(venv, settings, algo, seed, device, hindsight)
 
 
@@ -84,7 +84,7 @@ def check_room(pool: EnvPool, width: int, settings: Settings, algo: Algo, budget
 
 
 def identity(pool: EnvPool, settings: Settings, algo: Algo) -> dict[str, Any]:
-    """Beside the encoders, all that a resumed training must have in common with its checkpoint, by the name that users know."""
+    """What a resumed training must share with its checkpoint, beside the encoders, by the names that users know."""
     recipe = {f"env.{name}": value for name, value in msgspec.structs.asdict(pool.recipe).items() if name != "timeout"}
     name = {"tqc": "sac", "ddpg": "td3", "recurrent-ppo": "ppo"}.get(algo, algo)
     shaping = "hidden", "activation", "layer_norm", "buffer_size", "reward_scale", "lstm_size"

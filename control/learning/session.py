@@ -10,6 +10,7 @@ from statistics import fmean
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 from stable_baselines3 import DQN
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.utils import ConstantSchedule
@@ -92,6 +93,7 @@ class Session(BaseCallback):
                 raise LatentpilotError(f"{folder} was trained with another encoder. Its own is {folder / ENCODER}.")
         self.env = PoolVecEnv(pool, seed, with_info=settings.agent.her)
         schema = earlier.interface.schema if earlier else measure_sensors(self.env, seed, budget.steps)
+        schema = replace(schema, goal_gap=settings.agent.her)
         self._encoders, self._interface = encoders, Interface(pool.recipe, schema, pool.actions, settings.agent.history)
         self._seeds = env_seeds(seed, "select", settings.agent.eval_episodes)
         self._venv, self._algorithm = build(self.env, schema, encoders, settings, algo, seed, device)

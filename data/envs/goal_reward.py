@@ -94,5 +94,5 @@ class GoalReward:
         except Exception as error:
             raise LatentpilotError(
                 f"The env's compute_reward(achieved_goal, desired_goal, info) raised {type(error).__name__}: {error}\n"
-                f"It must return one number per goal. Its info keeps text and arrays of up to {MOST_INFO_NUMBERS} numbers."
+                f"It must return a number per goal. Its info keeps arrays of up to {MOST_INFO_NUMBERS} numbers."
             ) from error

@@ -45,7 +45,7 @@ def success_rate(episodes: Sequence[Episode]) -> float | None:
 
 
 class Outcome(NamedTuple):
-    """What one decision led to. `steps` counts the env's own steps. `info` is the last one's, packed, if it is asked for."""
+    """What one decision led to. `steps` counts the env's own steps. `info` is the last one's, if asked for."""
 
     reward: float = 0.0
     steps: int = 0

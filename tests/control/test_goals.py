@@ -48,7 +48,7 @@ def test_pictured_goals_are_reached_with_no_threshold_set(pictured_run):
     for other in others:
         torch.testing.assert_close(first, other, rtol=0, atol=0)
     observations = load_snapshot(pictured_run.agent / "checkpoint.safetensors")["model"]["replay"]["tables"][0]
-    assert observations.shape[1] == 2 * 8 + 2 + 2 * 8
+    assert observations.shape[1] == 2 * 8 + 2 + 3 * 8
 
 
 @pytest.mark.parametrize("buffer", [HerReplayBuffer, HerReplay])

@@ -37,7 +37,7 @@ class TwoChannelReach(Reach):
 
 
 class TwoCameraReach(Reach):
-    """A grey camera sees the target, and a 16-bit depth camera the hand. A switch says whether the axes are reversed."""
+    """A grey camera sees the target, and a 16-bit depth camera the hand. A switch may reverse the axes."""
 
     def __init__(self) -> None:
         super().__init__()
