@@ -62,6 +62,8 @@ class Encoder(nn.Module):
         self.info, self.spec, self.name = info, info.spec, name
         self.latent_dim = info.architecture.latent_dim
         self.keypoints = info.architecture.keypoints if isinstance(info.architecture, Architecture) else 0
+        # How its network resizes frames of any size, if it does.
+        self.photo = info.architecture.photo if isinstance(info.architecture, ModuleArchitecture) else None
         self.outside = not isinstance(model, Autoencoder)
         self.decodes = isinstance(model, Autoencoder | DonkeyAutoencoder)
         self.prepare = Prepare(info.spec)
@@ -116,14 +118,10 @@ class Encoder(nn.Module):
 
     def for_camera(self, spec: FrameSpec) -> "Encoder":
         """This encoder or, if its network resizes whatever it gets, one with the same network for these frames."""
-        if self._resizes and spec.dtype == "uint8" and spec.hwc[2] in (1, 3) and not self.spec.same_frames(spec):
+        if self.photo and spec.dtype == "uint8" and spec.hwc[2] in (1, 3) and not self.spec.same_frames(spec):
             plain = plain_spec(spec.shape, spec.layout, spec.dtype)
             return Encoder(replace(self.info, spec=plain), self.model, self.name).to(self.mean.device)
         return self
-
-    @property
-    def _resizes(self) -> bool:
-        return isinstance(self.info.architecture, ModuleArchitecture) and self.info.architecture.photo is not None
 
     def check_camera(self, spec: FrameSpec, key: str, source: str) -> None:
         """Refuse frames of another size or type than those that this encoder learned from."""
@@ -131,7 +129,7 @@ class Encoder(nn.Module):
             return
         takes = f"was trained on {self.spec}"
         advice = "Train one for this camera, with latentpilot collect and then latentpilot train-ae."
-        if self._resizes:
+        if self.photo:
             takes = "takes grey or RGB (uint8)" if self.info.statistics.provisional else f"takes {self.spec}"
         elif self.outside:
             advice = "Wrap the env as it was for that training, or set env.stack or env.atari: docs/outside-encoders.md"

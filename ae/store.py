@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import safetensors.torch
@@ -134,13 +134,12 @@ def _opened(choice: EncoderLike) -> dict[str, Encoder]:
 def encoders_for(cameras: Mapping[str, FrameSpec], given: Encoders, source: str) -> dict[str, Encoder]:
     """Give each camera of `source` its encoder. A lone encoder serves every camera."""
     # Cameras that name the same source share its network.
-    opened: dict[int, dict[str, Encoder]] = {}
-    encoders = {}
+    opened, encoders = cache(_opened), {}
     for key, spec in cameras.items():
         if isinstance(given, Mapping) and key not in given:
             raise LatentpilotError(f'No encoder was given for "{key}" in {source}, only for {", ".join(given)}.')
         choice = given[key] if isinstance(given, Mapping) else given
-        found = opened[id(choice)] = opened.get(id(choice)) or _opened(choice)
+        found = opened(choice)
         if len(found) > 1 and key not in found:
             raise LatentpilotError(f'{choice} holds encoders for {", ".join(found)}, but none for "{key}" in {source}.')
         encoders[key] = (found.get(key) or next(iter(found.values()))).for_camera(spec)

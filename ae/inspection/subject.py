@@ -70,15 +70,18 @@ class Subject:
         self.spec = prepare.spec
         self._whole = Prepare(replace(self.camera, crop=(0, 0, 0, 0), size=None))
         self._feed = Feed(self.dataset, self.key, prepare, _CACHE_BYTES)
-        # The numbers in one of the images that the encoder is handed.
-        self.input_size = int(np.prod(self.spec.seen if self.autoencoder else self.camera.hwc[:2])) * self.spec.hwc[2]
+        # The numbers in one of the images that the encoder is handed, or in what it enlarges them to.
+        self._enlarged = 3 * int(np.prod(encoder.photo.crop)) if isinstance(encoder, Encoder) and encoder.photo else 0
+        handed = int(np.prod(self.spec.seen if self.autoencoder else self.camera.hwc[:2])) * self.spec.hwc[2]
+        self.input_size = max(handed, self._enlarged)
 
     @property
     def affordable_frames(self) -> int:
         frame_bytes = int(np.prod(self.camera.hwc)) * np.dtype(self.camera.dtype).itemsize
         # With no decoder each frame is read twice: for the encoder, and to be measured.
         read = _READ_BYTES // (frame_bytes if self.autoencoder else 2 * frame_bytes)
-        return max(1, min(read, _ENCODED_VALUES // (int(np.prod(self.spec.seen)) * self.spec.hwc[2])))
+        values = max(int(np.prod(self.spec.seen)) * self.spec.hwc[2], self._enlarged)
+        return max(1, min(read, _ENCODED_VALUES // values))
 
     def batches(self, count: int) -> list[slice]:
         size = int(np.clip(_BATCH_VALUES // self.input_size, 1, _BATCH))

@@ -17,7 +17,7 @@ from .donkey import read_donkey
 from .frames import plain_spec
 from .hugging_face import PREFIX, read_hugging_face
 from .module import adopt
-from .sb3 import read_sb3
+from .sb3 import NatureCnn, read_sb3
 
 
 def load_outside(source: str) -> dict[str, Encoder] | None:
@@ -52,6 +52,6 @@ def module_encoder(
 def _as_it_is(spec: FrameSpec, network: OutsideNetwork, name: str) -> Encoder:
     """With statistics that leave the network's own features unchanged."""
     zeros, ones = ((value,) * network.architecture.latent_dim for value in (0.0, 1.0))
-    return Encoder(
-        EncoderInfo(spec, network.architecture, Statistics(zeros, ones, ones, measured=False)), network, name
-    )
+    # A policy's features were shaped for a small head, and an agent learned more slowly from them standardised.
+    statistics = Statistics(zeros, ones, ones, provisional=not isinstance(network, NatureCnn))
+    return Encoder(EncoderInfo(spec, network.architecture, statistics), network, name)

@@ -74,7 +74,7 @@ def export_graph(module: nn.Module, shape: tuple[int, ...], name: str) -> OnnxGr
                 dynamic_shapes=({0: torch.export.Dim.DYNAMIC},),
                 verbose=False,
             )
-            serialised = program.model_proto.SerializeToString()
+            model = program.model_proto
     except Exception as error:  # The exporter runs the user's own code.
         raise LatentpilotError(
             f"{name} cannot be saved, as torch.onnx.export fails on it ({_gist(error.__cause__ or error)}). "
@@ -82,7 +82,10 @@ def export_graph(module: nn.Module, shape: tuple[int, ...], name: str) -> OnnxGr
         ) from error
     finally:
         logging.disable(before)
-    graph = OnnxGraph(serialised, name)
+    for node in model.graph.node:
+        # Stack traces, which would put the paths and lines of the user's code into a file that gets shared.
+        node.ClearField("metadata_props")
+    graph = OnnxGraph(model.SerializeToString(), name)
     with torch.no_grad():
         expected = module(images[2:])
     if not torch.allclose(graph(images[2:]), expected, rtol=0, atol=_TOLERANCE * float(expected.abs().max())):

@@ -36,8 +36,10 @@ def standardise(encoders: Mapping[str, Encoder], pool: EnvPool, seed: int, budge
         if len(follows) >= _FEWEST and allowed.over():
             break
     measured = dict(encoders)
-    for key, seen in latents.items():
-        encoder, table = encoders[key], torch.from_numpy(np.stack(seen))
+    for key in latents:
+        encoder = encoders[key]
+        # Cameras that share a network share its statistics, so that a goal's latent compares with the scene's.
+        table = torch.from_numpy(np.array([latents[k] for k in latents if encoders[k].model is encoder.model]))
         if not table.isfinite().all():
             raise LatentpilotError(f'{encoder.name} gives NaN or infinite features for "{key}" in {pool.recipe.id}.')
         statistics = _statistics(table, torch.tensor(follows[1:]))
@@ -46,9 +48,10 @@ def standardise(encoders: Mapping[str, Encoder], pool: EnvPool, seed: int, budge
 
 
 def _statistics(latents: Tensor, follows: Tensor) -> Statistics:
-    std = _floored(latents.std(0))
-    motion = _floored((latents.diff(dim=0) / std)[follows].square().mean(0).sqrt())
-    return Statistics(tuple(latents.mean(0).tolist()), tuple(std.tolist()), tuple(motion.tolist()))
+    """Of latents (cameras, frames, latent_dim). `follows` marks the frames that are in their predecessor's episode."""
+    std = _floored(latents.std((0, 1)))
+    motion = _floored((latents.diff(dim=1) / std)[:, follows].square().mean((0, 1)).sqrt())
+    return Statistics(tuple(latents.mean((0, 1)).tolist()), tuple(std.tolist()), tuple(motion.tolist()))
 
 
 def _floored(sizes: Tensor) -> Tensor:
