@@ -52,7 +52,7 @@ class Feed:
             self._prepare.shrink(as_tensor(self._dataset.frames(chunk, self._keys[camera])))
             for chunk, camera in zip(np.split(rows, cuts), cameras[np.r_[0, cuts]], strict=True)
         ]
-        return torch.cat(images).to(self._prepare.low.device)
+        return torch.cat(images).contiguous().to(self._prepare.low.device)
 
     def __getitem__(self, indices: Indices) -> Tensor:
         """Images (n, C, h, w) in 0..1."""

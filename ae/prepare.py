@@ -32,6 +32,10 @@ class Prepare(nn.Module):
     def __init__(self, spec: FrameSpec) -> None:
         super().__init__()
         self.spec = spec
+        (top, _, left, _), (height, width) = spec.crop, spec.cropped
+        self._window = (slice(None), slice(top, top + height), slice(left, left + width)) if any(spec.crop) else None
+        self._size = None if spec.seen == spec.cropped else spec.seen
+        self._has_depth = bool(spec.depths)
         low, high = (torch.tensor(bound).view(-1, 1, 1) for bound in (spec.low, spec.high))
         self.register_buffer("low", low, persistent=False)
         self.register_buffer("span", torch.where(high > low, high - low, 1), persistent=False)
@@ -40,25 +44,23 @@ class Prepare(nn.Module):
 
     def shrink(self, frames: Tensor) -> Tensor:
         """(n, H, W, C) on the CPU to (n, C, h, w), still in the frames' own units."""
-        spec = self.spec
-        (top, _, left, _), (height, width) = spec.crop, spec.cropped
-        images = frames[:, top : top + height, left : left + width].permute(0, 3, 1, 2)
-        if spec.depths:
-            return self._shrink_readings(images.float()).contiguous()
+        images = (frames[self._window] if self._window else frames).permute(0, 3, 1, 2)
+        if self._has_depth:
+            return self._shrink_readings(images.float())
         if images.is_floating_point():
             images = torch.where(images.isfinite(), images, self.low.cpu())
-        return self._resize(images).contiguous()
+        return self._resize(images)
 
     def _resize(self, images: Tensor) -> Tensor:
-        if self.spec.seen == self.spec.cropped:
+        if self._size is None:
             return images
         # In uint8 this is seven times as fast as in float.
-        return F.interpolate(images, self.spec.seen, mode="bilinear", antialias=True)
+        return F.interpolate(images, self._size, mode="bilinear", antialias=True)
 
     def _shrink_readings(self, images: Tensor) -> Tensor:
         """Average over the pixels that have a reading, so that holes do not drag their neighbours nearer."""
         read = images.isfinite() & (~self.is_depth.cpu() | ((images > 0) & (images < self.spec.no_reading)))
-        if self.spec.seen != self.spec.cropped:
+        if self._size:
             share = self._resize(read.float())
             images, read = self._resize(torch.where(read, images, 0)) / share.clamp(min=0.25), share > 0.25
         return torch.where(read, images, self.low.cpu())
@@ -67,7 +69,7 @@ class Prepare(nn.Module):
         return images.to(self.low.device).sub(self.low).div_(self.span)
 
     def forward(self, frames: Tensor) -> Tensor:
-        return self.scale(self.shrink(frames))
+        return self.scale(self.shrink(frames).contiguous())
 
     def restore(self, images: Tensor) -> NDArray[Any]:
         """(n, C, h, w) in 0..1 to (n, h, w, C) in the frames' own dtype and units."""

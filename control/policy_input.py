@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from ..ae.encoder import Encoder
 from ..ae.prepare import as_tensor
+from ..ae.quick import quick
 from ..data.errors import LatentpilotError
 from ..data.schema import ACHIEVED, DESIRED, GOALS, Observation, Schema
 from .numbers import Numbers
@@ -52,7 +53,10 @@ class PolicyInput(nn.Module):
             # Latents of two encoders cannot be compared, so one serves both goals.
             encoder = encoders[ACHIEVED if key in self._goals else key]
             self.encoders[key] = next((other for other in self.encoders.values() if _same(other, encoder)), encoder)
-        self._registered = nn.ModuleList(dict.fromkeys(self.encoders.values()))
+        self._cameras_of = {
+            one: [k for k, own in self.encoders.items() if own is one] for one in self.encoders.values()
+        }
+        self._registered = nn.ModuleList(self._cameras_of)
         self._watched = [key for key in schema.cameras if key not in self._goals] or [ACHIEVED]
         self._action = Numbers(action_space)
         self.numbers = {key: Numbers.of(sensor) for key, sensor in schema.sensors.items()}
@@ -68,6 +72,9 @@ class PolicyInput(nn.Module):
         self.from_images, self.from_action = (torch.from_numpy(np.equal(sources, name)) for name in ("image", "action"))
         self.size = len(sources)
         self.to(next(iter(self.encoders.values())).mean.device)
+        # Now, so that no step has to wait for it.
+        for encoder in self._cameras_of:
+            quick(encoder)
 
     def initial_state(self, count: int) -> Tensor:
         """Earlier latents (count, history - 1, latent_dim), newest first."""
@@ -87,13 +94,13 @@ class PolicyInput(nn.Module):
         """Where `reset` is true, the observation opens an episode, and state and last action are ignored."""
         return self.combine(self.see(observation), last_action, state, reset)
 
-    def see(self, observation: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def see(self, observation: Mapping[str, Tensor], quickly: bool = False) -> dict[str, Tensor]:
         """Each part as rows of numbers. Cameras that share an encoder go through it in one batch."""
         seen = {key: numbers(observation[key]) for key, numbers in self.numbers.items()}
-        for encoder in self._registered:
-            keys = [key for key, own in self.encoders.items() if own is encoder]
+        for encoder, keys in self._cameras_of.items():
             frames = torch.cat([observation[key] for key in keys]) if len(keys) > 1 else observation[keys[0]]
-            seen |= zip(keys, encoder(frames).chunk(len(keys)), strict=True)
+            latents = quick(encoder)(frames) if quickly else encoder(frames)
+            seen |= zip(keys, latents.chunk(len(keys)) if len(keys) > 1 else [latents], strict=True)
         return seen
 
     def latent(self, seen: Mapping[str, Tensor]) -> Tensor:
@@ -120,9 +127,10 @@ class PolicyInput(nn.Module):
             parts.append(goal_gap(seen[ACHIEVED], seen[DESIRED]))
         return torch.cat([*parts, *(seen[key] for key in self._goals)], 1), state
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def advance(
         self, observation: Observation, last_action: NDArray[Any], state: Tensor, reset: NDArray[np.bool_]
     ) -> tuple[Tensor, Tensor]:
         """`forward`, for NumPy batches."""
-        return self(self.tensors(observation), as_tensor(last_action), state, torch.from_numpy(reset))
+        seen = self.see(self.tensors(observation), quickly=True)
+        return self.combine(seen, as_tensor(last_action), state, torch.from_numpy(reset))

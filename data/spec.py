@@ -71,6 +71,8 @@ class FrameSpec(Record, frozen=True):
 
     def channels_last(self, frames: NDArray[Any]) -> NDArray[Any]:
         """Turn a batch in the source's layout, or already (n, H, W, C), into (n, H, W, C)."""
+        if self.layout == "HWC" and frames.shape[1:] == self.shape and frames.dtype == self.dtype:
+            return frames
         if frames.dtype.kind == np.dtype(self.dtype).kind == "f":
             frames = frames.astype(self.dtype, copy=False)
         if frames.dtype == self.dtype and frames.shape[1:] == self.shape:

@@ -23,8 +23,10 @@ class OnnxGraph(nn.Module):
 
     def __init__(self, graph: bytes, name: str) -> None:
         super().__init__()
-        onnx: Any = import_extra("onnx", "onnx", _PURPOSE)
-        runtime: Any = import_extra("onnxruntime", "onnx", _PURPOSE)
+        # Training an autoencoder never needs these.
+        import onnx
+        import onnxruntime as runtime
+
         options = runtime.SessionOptions()
         options.intra_op_num_threads = min(torch.get_num_threads(), usable_cores())
         options.log_severity_level = 4
@@ -32,7 +34,7 @@ class OnnxGraph(nn.Module):
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         try:
             _check_closed(onnx.load_model_from_string(graph))
-            self._session = runtime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
+            self._session: Any = runtime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
         except Exception as error:  # ONNX Runtime's errors have no common base.
             raise LatentpilotError(f"{name} holds an ONNX graph that cannot be used ({_gist(error)}).") from error
         self.graph = graph

@@ -10,6 +10,7 @@ from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecCheckNan, VecNormalize, VecTransposeImage
 
 from latentpilot.ae import load_encoder
+from latentpilot.ae.outside.onnx_graph import OnnxGraph
 from latentpilot.control import VecEncode
 from latentpilot.data import LatentpilotError
 from latentpilot.data.envs.examples import Reach
@@ -54,11 +55,12 @@ def test_it_agrees_with_encoding_each_frame_alone(encoder, limits, history, disc
         previous = vectors
 
 
-def test_terminal_frames_share_the_steps_one_batch(encoder):
+def test_terminal_frames_share_the_steps_one_batch(encoder, monkeypatch):
     venv, batches = VecEncode(make_vec_env(lambda: gym.wrappers.TimeLimit(Reach(), 1), 3), encoder), []
     venv.reset()
-    with encoder.register_forward_hook(lambda _, inputs, output: batches.append(len(output))):
-        venv.step(np.zeros((3, 2)))
+    forward = OnnxGraph.forward
+    monkeypatch.setattr(OnnxGraph, "forward", lambda graph, rows: batches.append(len(rows)) or forward(graph, rows))
+    venv.step(np.zeros((3, 2)))
     assert batches == [6]
 
 
