@@ -5,8 +5,10 @@ import os
 import subprocess
 import sys
 import time
+from contextlib import suppress
 
 import numpy as np
+import psutil
 
 from latentpilot.control.resolve import resolve
 from latentpilot.data.envs.make import make_env
@@ -21,6 +23,17 @@ def latentpilot(*words):
     start, used = time.perf_counter(), sum(os.times()[2:4])
     done = subprocess.run([*COMMAND, *map(str, words), "--json"], stdout=subprocess.PIPE, text=True, check=True)
     return json.loads(done.stdout) | {"wall": time.perf_counter() - start, "cpu": sum(os.times()[2:4]) - used}
+
+
+def peak(*words):
+    """Summed resident memory, which counts shared libraries once for every process."""
+    process, most, start = psutil.Popen([*COMMAND, *map(str, words)], stdout=subprocess.DEVNULL), 0, time.monotonic()
+    while process.poll() is None:
+        with suppress(psutil.NoSuchProcess):
+            most = max(most, sum(each.memory_info().rss for each in [process, *process.children(recursive=True)]))
+        time.sleep(0.1)
+    assert process.returncode == 0
+    return f"{most / 1e6:.0f} MB, {time.monotonic() - start:.1f} s"
 
 
 def evaluate(agent, episodes, *options):

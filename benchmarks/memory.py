@@ -1,26 +1,11 @@
 """Peak memory of collecting and training on 96x96 RGB frames, over all processes, and a dataset's size on disk."""
 
-import subprocess
 import tempfile
-import time
-from contextlib import suppress
 from pathlib import Path
 
-import psutil
-from commands import COMMAND, latentpilot
+from commands import latentpilot, peak
 
 ENV = ["latentpilot.data.envs.examples:Reach", "--env-arg", "size=96"]
-
-
-def peak(*words):
-    """Summed resident memory, which counts shared libraries once for every process."""
-    process, most, start = psutil.Popen([*COMMAND, *map(str, words)], stdout=subprocess.DEVNULL), 0, time.monotonic()
-    while process.poll() is None:
-        with suppress(psutil.NoSuchProcess):
-            most = max(most, sum(each.memory_info().rss for each in [process, *process.children(recursive=True)]))
-        time.sleep(0.1)
-    assert process.returncode == 0
-    return f"{most / 1e6:.0f} MB, {time.monotonic() - start:.0f} s"
 
 
 with tempfile.TemporaryDirectory() as name:
