@@ -27,11 +27,16 @@ class _Header(Record, frozen=True):
 def save_snapshot(path: Path, state: Mapping[str, Any]) -> None:
     """Write dicts, lists and tuples of tensors, arrays, text and finite numbers."""
     tensors: dict[str, Tensor] = {}
+    storages: set[int] = set()
 
     def pack(value: Any) -> Any:
         if isinstance(value, Tensor | np.ndarray):
             name = str(len(tensors))
-            tensors[name] = value.detach().cpu().clone() if isinstance(value, Tensor) else torch.tensor(value)
+            tensor = value.detach() if isinstance(value, Tensor) else torch.tensor(value)
+            # safetensors refuses tensors that share memory. A replay's tables do not, and are too large to copy.
+            storage = tensor.untyped_storage().data_ptr()
+            tensors[name] = tensor.clone() if storage in storages or tensor.storage_offset() else tensor
+            storages.add(storage)
             return {"tensor" if isinstance(value, Tensor) else "array": name}
         if isinstance(value, Mapping):
             return {"items": [[key, pack(item)] for key, item in value.items()]}

@@ -43,7 +43,14 @@ class _Header(Record, frozen=True):
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], header: Record) -> None:
     plain = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
     with atomic(path) as temporary:
-        temporary.write_bytes(safetensors.torch.save(plain, {_HEADER: dump_header(header)}))
+        # `save_file` needs no copy of a large replay, but would leave the file readable by its owner alone.
+        temporary.touch()
+        mode = temporary.stat().st_mode
+        try:
+            safetensors.torch.save_file(plain, temporary, {_HEADER: dump_header(header)})
+        except SafetensorError as error:
+            raise LatentpilotError(f"{path} cannot be written: {error}. Check the disk's free space.") from error
+        temporary.chmod(mode)
 
 
 def read_tensors(path: Path, kind: str) -> tuple[dict[str, Tensor], str]:

@@ -46,9 +46,7 @@ with tempfile.TemporaryDirectory() as name:
             (source / str(index // 200)).mkdir(parents=True, exist_ok=True)
             (source / str(index // 200) / f"{index}.jpg").hardlink_to(folder / f"{index % len(frames)}.jpg")
         print(f"import, {scale * FRAMES:,} frames: {peak('import', source, '--out', dataset)}")
-        print(
-            f"train-ae, {scale * 60} steps on them: {peak('train-ae', dataset, '--steps', scale * 60, '--out', encoder)}"
-        )
+        print(f"train-ae, {scale * 60} steps: {peak('train-ae', dataset, '--steps', scale * 60, '--out', encoder)}")
         print(f"inspect on them: {peak('inspect', encoder, dataset, '--out', folder / f'{scale}.html')}")
         print(
             f"evaluate, {scale * 50} episodes: {peak('evaluate', run['agent'], '--episodes', scale * 50)}", flush=True

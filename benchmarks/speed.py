@@ -1,4 +1,4 @@
-"""Times each stage beside its peer, interleaved in one run, and prints a table of ratios. It needs the machine alone."""
+"""Times each stage beside its peer, interleaved in one run, and prints the ratios. It needs the machine alone."""
 
 import argparse
 import os

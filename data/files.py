@@ -69,7 +69,8 @@ def atomic(path: Path) -> Iterator[Path]:
 
 def _sweep(folder: Path, stem: str) -> None:
     """Under a lock, whatever is half written was left by a command that died."""
-    for stale in folder.glob(f".{stem}.[0-9]*.tmp.*"):
+    # The second pattern is safetensors' own, and is known to be ours only in a folder of ours.
+    for stale in (*folder.glob(f".{stem}.[0-9]*.tmp.*"), *(folder.glob(".tmp??????") if stem == "*" else ())):
         stale.unlink(missing_ok=True)
 
 

@@ -113,4 +113,5 @@ def time_to_quality(options):
     over = "" if reached >= TARGET_DB else "over "
     peer = f"DonkeyCar recipe, stopped at {reached:.1f} dB"
     spread = f"{spent / max(times):.0f} to {spent / min(times):.0f}"
-    yield f"| Time to {TARGET_DB} dB on the tub ({steps} steps) | {peer} | {over}{1000 * spent:.0f} | {1000 * ours:.0f} | {over}{spent / ours:.0f}× | {spread} |"
+    cells = f"{over}{1000 * spent:,.0f}", f"{1000 * ours:,.0f}", f"{over}{spent / ours:.0f}×", spread
+    yield f"| Time to {TARGET_DB} dB on the tub ({steps} steps) | {peer} | {' | '.join(cells)} |"

@@ -26,7 +26,7 @@ def row(work, peer, theirs, ours):
 
 
 def race(work, peer, theirs, ours, units, rounds, threads=None):
-    """Call both sides in turn, once to warm up and then `rounds` times. A call does `units` of work: one number, or two."""
+    """Call both sides in turn, once to warm up and then `rounds` times. `units` is the work of a call, or of each."""
     choices = threads or sorted({1, usable_cores()})
     times = np.zeros((rounds + 1, len(choices), 2))
     for number in range(rounds + 1):

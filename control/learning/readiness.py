@@ -29,8 +29,8 @@ from .hindsight import Hindsight
 _MOST_DECISIONS_A_SECOND = 2000
 # Beside each observation: the outcome and the links. For goals, the episode's bounds and a small info too.
 _ROW_BYTES, _GOAL_ROW_BYTES = 48, 120
-# Memory: the replay, a checkpoint's copy of it, and that as bytes. Disk: a checkpoint, and its successor.
-_COPIES_IN_MEMORY, _COPIES_ON_DISK = 3, 2
+# Memory: the replay, and a checkpoint that is being read. Disk: a checkpoint, and its successor.
+_COPIES_IN_MEMORY, _COPIES_ON_DISK = 2, 2
 _OTHER_FILES = 10e6
 
 

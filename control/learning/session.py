@@ -134,7 +134,11 @@ class Session(BaseCallback):
                 raise self._diverged() from error
             if not isinstance(error, LatentpilotError) or not self._algorithm.num_timesteps:
                 raise
-            self._checkpoint()
+            try:
+                self._checkpoint()
+            except (LatentpilotError, OSError):
+                # The first error is the one to report, and the last checkpoint still stands.
+                raise error from None
             raise LatentpilotError(
                 f"{error}\nThe training so far is in {self._folder}; --resume carries on."
             ) from error

@@ -1,8 +1,5 @@
 import csv
-import errno
-import os
 import signal
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -151,12 +148,19 @@ def test_a_nan_loss_stops_the_run_and_keeps_the_last_good_checkpoint(tmp_path, g
 
 
 def test_a_full_disk_names_the_file_and_keeps_the_last_checkpoint(tmp_path, given, monkeypatch):
-    def full(path, data):
-        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+    resource = pytest.importorskip("resource")
+    usual = resource.getrlimit(resource.RLIMIT_FSIZE)
 
-    at_call(monkeypatch, session.Session, "_on_step", 250, lambda _: monkeypatch.setattr(Path, "write_bytes", full))
-    with pytest.raises(OSError, match=r"No space left.*safetensors"):
-        control.train_agent(ENV, given / "e", tmp_path, steps=400, settings=QUICK)
+    def fill(_):
+        size = (tmp_path / "checkpoint.safetensors").stat().st_size
+        resource.setrlimit(resource.RLIMIT_FSIZE, (size, usual[1]))
+
+    at_call(monkeypatch, session.Session, "_checkpoint", 2, fill)
+    try:
+        with pytest.raises(LatentpilotError, match=r"checkpoint\.safetensors cannot be written.*free space"):
+            control.train_agent(ENV, given / "e", tmp_path, steps=400, settings=QUICK)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, usual)
     assert load_snapshot(tmp_path / "checkpoint.safetensors")["env"]["env_steps"] > 150
     assert not list(tmp_path.glob(".*"))
 

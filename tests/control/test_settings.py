@@ -47,4 +47,5 @@ def test_mistakes_name_the_setting(overrides, message):
 
 def test_the_manual_lists_every_setting():
     manual = (Path(__file__).parents[2] / "docs" / "settings.md").read_text()
-    assert set(setting_names()) - {"env.id"} == set(re.findall(r"^\| `([\w.]+)` \|", manual, re.MULTILINE))
+    names = " ".join(re.findall(r"^\| (`[^|]+`) \|", manual.partition("## Presets")[0], re.MULTILINE))
+    assert set(setting_names()) - {"env.id"} == set(re.findall(r"[\w.]+", names))
