@@ -21,7 +21,7 @@ CASES = {
         for name, env in (("depth", "ReachDepth"), ("two-channel", "ReachTwoChannel"))
         for algo, steps in (("td3", 10_000), ("sac", 10_000), ("a2c", 40_000))
     },
-    "reacher": ("ReacherPicture", "--her", "--minutes", 15),
+    "reacher": ("ReacherPicture", "--her", "--steps", 180_000),
 }
 
 parser = argparse.ArgumentParser(description=__doc__)

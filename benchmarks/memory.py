@@ -31,7 +31,7 @@ with tempfile.TemporaryDirectory() as name:
 
 
 def million_goals():
-    """The replay of `run latentpilot/ImageGoal-v0 --her`: 32 latents, their change, an action, the gap and two goals."""
+    """As for ImageGoal with --her: 32 latents, their change, an action, the gap and two goals."""
     width, envs, before = 2 * 32 + 2 + 3 * 32, 1000, psutil.Process().memory_info().rss
     hindsight = Hindsight(32, None, keeps_infos=False, gap=True)
     replay = GoalReplay(10**6, spaces.Box(-1, 1, (width,)), spaces.Box(-1, 1, (2,)), "cpu", envs, 0.9, hindsight)
@@ -44,5 +44,5 @@ def million_goals():
 
 
 print(
-    f"A full replay of a million transitions with pictured goals, at its peak in a checkpoint: {million_goals():.0f} MB"
+    f"A million transitions with pictured goals, at the peak of a checkpoint: {million_goals():.0f} MB"
 )
