@@ -11,7 +11,7 @@ demo: .venv/demo
 install: .venv/all
 
 test: lint
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 lint: .venv/all
 	$(BIN)/ruff check .

@@ -43,6 +43,4 @@ def million_goals():
     return (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before) / 1e6
 
 
-print(
-    f"A million transitions with pictured goals, at the peak of a checkpoint: {million_goals():.0f} MB"
-)
+print(f"A million transitions with pictured goals, at the peak of a checkpoint: {million_goals():.0f} MB")

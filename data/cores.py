@@ -7,15 +7,23 @@ import platform
 from pathlib import Path
 
 
-def usable_cores() -> int:
+def group_limits(name: str, root: Path = Path("/")) -> list[list[str]]:
+    """The words of a limit's file in this process's control group and each one above it, where it sets a limit."""
+    own, top = root / "proc/self/cgroup", root / "sys/fs/cgroup"
+    lines = own.read_text().splitlines() if own.exists() else []
+    groups = {group for line in lines for group in (Path(line.split(":", 2)[2]), *Path(line.split(":", 2)[2]).parents)}
+    # Version 1 has a folder for each controller.
+    files = [top / under / group.relative_to("/") / name for group in groups for under in ("", name.partition(".")[0])]
+    found = (file.read_text().split() for file in files if file.is_file())
+    return [words for words in found if words and words[0].isdecimal()]
+
+
+def usable_cores(root: Path = Path("/")) -> int:
     """The cores that this process may keep busy, under its affinity mask and a container's CPU quota."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    limit = Path("/sys/fs/cgroup/cpu.max")
-    if limit.exists():
-        quota, period = limit.read_text().split()
-        if quota != "max":
-            cores = min(cores, math.ceil(int(quota) / int(period)))
-    return cores
+    period = group_limits("cpu.cfs_period_us", root)
+    quotas = group_limits("cpu.max", root) + [words + period[0] for words in group_limits("cpu.cfs_quota_us", root)]
+    return min([cores, *(math.ceil(int(quota) / int(period)) for quota, period in quotas)])
 
 
 def default_workers() -> int:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import psutil
 
+from .cores import group_limits
 from .errors import LatentpilotError
 
 
@@ -15,9 +16,8 @@ def _size(count: float) -> str:
 def free_memory() -> int:
     """Bytes that this process can still take, within a container's limit and its own."""
     process, free = psutil.Process(), [psutil.virtual_memory().available]
-    limit = Path("/sys/fs/cgroup/memory.max")
-    if limit.exists() and (text := limit.read_text().strip()).isdecimal():
-        free.append(int(text) - process.memory_info().rss)
+    for (limit,) in group_limits("memory.max") + group_limits("memory.limit_in_bytes"):
+        free.append(int(limit) - process.memory_info().rss)
     if hasattr(process, "rlimit") and (cap := process.rlimit(psutil.RLIMIT_AS)[0]) != psutil.RLIM_INFINITY:
         free.append(cap - process.memory_info().vms)
     return min(free)

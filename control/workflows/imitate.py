@@ -11,6 +11,7 @@ from ...ae.device import torch_threads
 from ...ae.store import Encoders, encoders_for, load_encoders
 from ...ae.train import train_encoder
 from ...data.budget import Budget, stop_gently, stop_requested
+from ...data.cores import usable_cores
 from ...data.dataset import Dataset
 from ...data.envs.actions import ActionMap
 from ...data.envs.recipe import Recipe
@@ -73,7 +74,8 @@ def imitate(
         )
         interface = Interface(chosen.env, schema, actions, chosen.agent.history, guessed_actions=not dataset.actions)
         inputs = PolicyInput(schema, encoders, actions.space, interface.history)
-        recorded = watch(dataset, inputs, actions, chosen.env.repeat)
+        with torch_threads(usable_cores()):
+            recorded = watch(dataset, inputs, actions, chosen.env.repeat)
         with torch_threads(1):
             # Drivers mostly repeat their last action. A policy that could see it would learn that, and nothing else.
             rest = Budget(chosen.imitation.steps, budget.seconds_left)

@@ -1,0 +1,111 @@
+"""Every sample in tests/samples must open in every later version, and every damaged file must say what is wrong."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from safetensors import safe_open
+from test_docs import run_page
+
+from latentpilot import control
+from latentpilot.ae import load_encoder
+from latentpilot.data import Dataset
+
+SAMPLES = sorted((Path(__file__).parent / "samples").glob("format*"))
+
+
+@pytest.mark.parametrize("sample", SAMPLES, ids=lambda path: path.name)
+def test_a_sample_opens_whole(sample, tmp_path):
+    expected, dataset = np.load(sample / "expected.npz"), Dataset(sample / "dataset")
+    frames, encoder = dataset.frames(slice(None)), load_encoder(sample / "encoder.safetensors")
+    np.testing.assert_equal(
+        [frames, dataset.episode, dataset.column("reward")],
+        [expected[name] for name in ("frames", "episode", "reward")],
+    )
+    np.testing.assert_allclose(encoder.encode(frames), expected["latents"], atol=1e-4)
+    np.testing.assert_allclose(encoder.decode(expected["latents"]).astype(int), expected["images"], atol=1)
+    agent = control.load_agent(sample / "agent")
+    np.testing.assert_allclose([agent.act(frame) for frame in frames], expected["actions"], atol=1e-4)
+    resumed = control.run("latentpilot/Reach-v0", shutil.copytree(sample, tmp_path / "run"), steps=300, resume=True)
+    assert 290 < resumed.env_steps <= 300
+
+
+def test_the_manual_is_enough_to_read_them(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    expected = np.load(shutil.copytree(SAMPLES[-1], tmp_path / "run") / "expected.npz")
+    assert np.array_equal(run_page("files.md")["frames"], expected["frames"])
+
+    with safe_open("run/encoder.safetensors", "pt") as file:
+        statistics = json.loads(file.metadata()["latentpilot"])["encoders"]["image"]["statistics"]
+        tensors = {name.removeprefix("image/"): file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+
+    def layer(name):
+        return tensors[f"{name}.weight"], tensors[f"{name}.bias"]
+
+    change = (torch.from_numpy(expected["frames"]).permute(0, 3, 1, 2) / 255 - tensors["background"]) / tensors[
+        "contrast"
+    ]
+    stem = F.conv2d(F.conv2d(change, *layer("stem.0"), 4).relu(), *layer("stem.2"), 1, 1).relu()
+    coarse = F.conv2d(F.conv2d(stem, *layer("summarise.0"), 2, 1).relu(), *layer("summarise.2"), 2, 1).relu()
+    logits, shift_x, shift_y = F.conv2d(stem, *layer("locate")).chunk(3, 1)
+    weights, centres = (4 * logits).flatten(2).softmax(2).view_as(logits), torch.arange(4) - 1.5
+    x, y = ((weights * place).sum((2, 3)) / 2 for place in (centres + shift_x, centres[:, None] + shift_y))
+    features = torch.cat([x, y, F.linear(coarse.flatten(1), *layer("summarise.5"))], 1).numpy()
+    np.testing.assert_allclose((features - statistics["mean"]) / statistics["std"], expected["latents"], atol=1e-4)
+
+
+UNDER_A_CAP = """
+import json, resource, shutil, sys, time
+from pathlib import Path
+resource.setrlimit(resource.RLIMIT_DATA, (2 << 30, 2 << 30))
+from latentpilot import ae, control, data
+
+sample, run = Path(sys.argv[1]), Path("run")
+resume = lambda: control.run("latentpilot/Reach-v0", run, resume=True, settings={"checks": False})
+readers = {
+    next(sample.glob("dataset/shard-*")).relative_to(sample): lambda: data.Dataset(run / "dataset"),
+    "encoder.safetensors": lambda: ae.load_encoder(run / "encoder.safetensors"),
+    "agent/agent.json": lambda: control.load_agent(run),
+    "agent/policy.safetensors": lambda: control.load_agent(run),
+    "agent/checkpoint.safetensors": resume,
+    "run.json": resume,
+}
+damages = {
+    "empty": lambda whole: b"",
+    "truncated": lambda whole: whole[: len(whole) // 2],
+    "wrong kind": lambda whole: (sample / ("run.json" if b'"seed"' in whole and b"interface" in whole else "agent/agent.json")).read_bytes(),
+    "another of ours": lambda whole: (sample / ("encoder.safetensors" if b"env_steps" in whole else "agent/policy.safetensors")).read_bytes(),
+    "newer": lambda whole: whole.replace(b'"version": 1', b'"version": 7').replace(b'version\\\\": 1', b'version\\\\": 7'),
+    "huge claim": lambda whole: (1 << 40).to_bytes(8, "little") + whole[8:],
+}
+for name, read in readers.items():
+    for damage, spoil in damages.items():
+        shutil.rmtree(run, ignore_errors=True)
+        shutil.copytree(sample, run)
+        (run / name).write_bytes(spoil((sample / name).read_bytes()))
+        start, message = time.monotonic(), "it opened"
+        try:
+            read()
+        except data.LatentpilotError as error:
+            message = str(error)
+        print(json.dumps([Path(name).name, damage, message, time.monotonic() - start]))
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a memory limit")
+def test_damaged_files_are_named_under_a_2_gb_cap(tmp_path):
+    done = subprocess.run(
+        [sys.executable, "-c", UNDER_A_CAP, SAMPLES[-1]], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    results = [json.loads(line) for line in done.stdout.splitlines()]
+    assert len(results) == 36
+    for name, damage, message, _ in results:
+        assert name in message and ("Upgrade latentpilot" in message) == (damage == "newer"), (name, damage, message)
+    print(f"The slowest answer took {max(seconds for *_, seconds in results):.1f} s.")
