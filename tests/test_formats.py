@@ -61,7 +61,7 @@ def test_the_manual_is_enough_to_read_them(tmp_path, monkeypatch):
 
 
 UNDER_A_CAP = """
-import json, resource, shutil, sys, time
+import json, re, resource, shutil, sys, time
 from pathlib import Path
 resource.setrlimit(resource.RLIMIT_DATA, (2 << 30, 2 << 30))
 from latentpilot import ae, control, data
@@ -76,12 +76,15 @@ readers = {
     "agent/checkpoint.safetensors": resume,
     "run.json": resume,
 }
+instead = lambda first, second: lambda whole: next(
+    other for name in (first, second) if (other := (sample / name).read_bytes()) != whole
+)
 damages = {
     "empty": lambda whole: b"",
     "truncated": lambda whole: whole[: len(whole) // 2],
-    "wrong kind": lambda whole: (sample / ("run.json" if b'"seed"' in whole and b"interface" in whole else "agent/agent.json")).read_bytes(),
-    "another of ours": lambda whole: (sample / ("encoder.safetensors" if b"env_steps" in whole else "agent/policy.safetensors")).read_bytes(),
-    "newer": lambda whole: whole.replace(b'"version": 1', b'"version": 7').replace(b'version\\\\": 1', b'version\\\\": 7'),
+    "other JSON": instead("agent/agent.json", "run.json"),
+    "other tensors": instead("agent/policy.safetensors", "encoder.safetensors"),
+    "newer": lambda whole: re.sub(rb'(version.?": )1', rb"\\g<1>7", whole),
     "huge claim": lambda whole: (1 << 40).to_bytes(8, "little") + whole[8:],
 }
 for name, read in readers.items():

@@ -6,6 +6,8 @@ import pytest
 
 from latentpilot import control
 from latentpilot.data import Dataset, LatentpilotError, Recipe, make_env
+from latentpilot.data.envs.goal_reward import pack_info
+from latentpilot.data.envs.player import Player
 
 pytest.importorskip("gym")
 FILE = Path(__file__).parents[1] / "old_gym_envs.py"
@@ -48,3 +50,15 @@ def test_frames_are_collected_from_its_render(tmp_path):
     collected = control.collect(f"{FILE}:Slide21", tmp_path / "frames", frames=30, settings={"workers": 1})
     frames = Dataset(collected.dataset).frames(np.arange(30))
     assert frames.shape == (30, 32, 32, 3) and len(np.unique(frames, axis=0)) > 3
+
+
+def test_an_old_goal_env_serves_hindsight():
+    recipe = Recipe(f"{FILE}:Slide21", observe=("achieved_goal", "desired_goal"))
+    player = Player(make_env(recipe), recipe)
+    assert player.describe().schema.goals and player.describe().computes_reward
+    player.reset(0, training=True)
+    player.step(np.array([2]))
+    assert player.goal_faults() == []
+    goals = np.array([[0.5], [0.5]]), np.array([[0.5], [-0.5]])
+    near, far = player.goal_rewards(*goals, [pack_info({})] * 2)
+    assert near > far
