@@ -1,5 +1,7 @@
 """From a camera's raw frames to a network's input, and back."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -32,6 +34,10 @@ class Prepare(nn.Module):
     def __init__(self, spec: FrameSpec) -> None:
         super().__init__()
         self.spec = spec
+        # In uint8 this is seven times as fast as in float.
+        self.resize: Callable[[Tensor], Tensor] = partial(
+            F.interpolate, size=spec.seen, mode="bilinear", antialias=True
+        )
         low, high = (torch.tensor(bound).view(-1, 1, 1) for bound in (spec.low, spec.high))
         self.register_buffer("low", low, persistent=False)
         self.register_buffer("span", torch.where(high > low, high - low, 1), persistent=False)
@@ -50,10 +56,7 @@ class Prepare(nn.Module):
         return self._resize(images).contiguous()
 
     def _resize(self, images: Tensor) -> Tensor:
-        if self.spec.seen == self.spec.cropped:
-            return images
-        # In uint8 this is seven times as fast as in float.
-        return F.interpolate(images, self.spec.seen, mode="bilinear", antialias=True)
+        return images if self.spec.seen == self.spec.cropped else self.resize(images)
 
     def _shrink_readings(self, images: Tensor) -> Tensor:
         """Average over the pixels that have a reading, so that holes do not drag their neighbours nearer."""

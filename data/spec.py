@@ -42,6 +42,11 @@ class FrameSpec(Record, frozen=True):
         return axes["H"], axes["W"], axes.get("C", 1) * axes.get("T", 1)
 
     @property
+    def order(self) -> list[int]:
+        """The source's axes in the order that a dataset has them."""
+        return [self.layout.index(axis) for axis in "HWTC" if axis in self.layout]
+
+    @property
     def cropped(self) -> tuple[int, int]:
         top, bottom, left, right = self.crop
         return self.hwc[0] - top - bottom, self.hwc[1] - left - right
@@ -74,8 +79,7 @@ class FrameSpec(Record, frozen=True):
         if frames.dtype.kind == np.dtype(self.dtype).kind == "f":
             frames = frames.astype(self.dtype, copy=False)
         if frames.dtype == self.dtype and frames.shape[1:] == self.shape:
-            order = [self.layout.index(axis) + 1 for axis in "HWTC" if axis in self.layout]
-            return frames.transpose(0, *order).reshape(len(frames), *self.hwc)
+            return frames.transpose(0, *(axis + 1 for axis in self.order)).reshape(len(frames), *self.hwc)
         if frames.dtype == self.dtype and frames.shape[1:] == self.hwc:
             return frames
         raise LatentpilotError(
