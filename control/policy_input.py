@@ -53,11 +53,12 @@ class PolicyInput(nn.Module):
             encoder = encoders[ACHIEVED if key in self._goals else key]
             self.encoders[key] = next((other for other in self.encoders.values() if _same(other, encoder)), encoder)
         self._registered = nn.ModuleList(dict.fromkeys(self.encoders.values()))
-        self._watched = [key for key in schema.cameras if key not in self._goals] or [ACHIEVED]
+        self._served = [[key for key, own in self.encoders.items() if own is each] for each in self._registered]
+        self.watched = [key for key in schema.cameras if key not in self._goals] or [ACHIEVED]
         self._action = Numbers(action_space)
         self.numbers = {key: Numbers.of(sensor) for key, sensor in schema.sensors.items()}
         self._sensors = nn.ModuleList(self.numbers.values())
-        motion = [value for key in self._watched for value in self.encoders[key].info.statistics.motion]
+        motion = [value for key in self.watched for value in self.encoders[key].info.statistics.motion]
         self.register_buffer("motion", torch.tensor(motion))
         self.action_shape = action_space.shape or ()
         sizes = {key: e.latent_dim for key, e in self.encoders.items()} | {k: n.size for k, n in self.numbers.items()}
@@ -90,15 +91,14 @@ class PolicyInput(nn.Module):
     def see(self, observation: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Each part as rows of numbers. Cameras that share an encoder go through it in one batch."""
         seen = {key: numbers(observation[key]) for key, numbers in self.numbers.items()}
-        for encoder in self._registered:
-            keys = [key for key, own in self.encoders.items() if own is encoder]
+        for encoder, keys in zip(self._registered, self._served, strict=True):
             frames = torch.cat([observation[key] for key in keys]) if len(keys) > 1 else observation[keys[0]]
             seen |= zip(keys, encoder(frames).chunk(len(keys)), strict=True)
         return seen
 
     def latent(self, seen: Mapping[str, Tensor]) -> Tensor:
         """The latents that have a history."""
-        return torch.cat([seen[key] for key in self._watched], 1)
+        return torch.cat([seen[key] for key in self.watched], 1)
 
     def combine(
         self, seen: Mapping[str, Tensor], last_action: Tensor, state: Tensor, reset: Tensor
