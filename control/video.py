@@ -38,7 +38,7 @@ def film(path: Path, pool: EnvPool, agent: Agent, force: bool) -> Iterator[Watch
     key, encoder = next(iter(agent.policy_input.encoders.items()))
     with atomic(path) as temporary, av.open(str(temporary), "w") as container:
         container.metadata["comment"] = WRITER
-        rate = Fraction(pool.fps / pool.recipe.repeat).limit_denominator(1000)
+        rate = Fraction((pool.fps or 30) / pool.recipe.repeat).limit_denominator(1000)
         stream = container.add_stream("h264", rate, options={"preset": "veryfast"})
 
         def watch(episode: int, worker: int, reply: Reply, _: Pilot) -> None:

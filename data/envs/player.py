@@ -26,7 +26,7 @@ class Description(NamedTuple):
     schema: Schema
     actions: ActionMap
     time_limit: int | None
-    fps: float
+    fps: float | None
     computes_reward: bool
 
 
@@ -90,7 +90,10 @@ class Player:
         while isinstance(layer, gym.Wrapper):
             limit = layer._max_episode_steps if isinstance(layer, TimeLimit) else limit
             layer = layer.env
-        fps = float(self.env.metadata.get("render_fps") or 30)
+        # Some envs, such as Pendulum, are filmed at another rate than they are stepped.
+        period = getattr(self.env.unwrapped, "dt", None)
+        fps = 1 / period if isinstance(period, float) and period > 0 else self.env.metadata.get("render_fps")
+        fps = float(fps) if fps else None
         return Description(self._schema, self._actions, limit, fps, self.env.has_wrapper_attr("compute_reward"))
 
     def reset(self, seed: int | None, training: bool) -> None:
