@@ -23,18 +23,7 @@ class OnnxGraph(nn.Module):
 
     def __init__(self, graph: bytes, name: str) -> None:
         super().__init__()
-        onnx: Any = import_extra("onnx", "onnx", _PURPOSE)
-        runtime: Any = import_extra("onnxruntime", "onnx", _PURPOSE)
-        options = runtime.SessionOptions()
-        options.intra_op_num_threads = min(torch.get_num_threads(), usable_cores())
-        options.log_severity_level = 4
-        # Spinning threads would take the cores from the envs and the learner.
-        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        try:
-            _check_closed(onnx.load_model_from_string(graph))
-            self._session = runtime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
-        except Exception as error:  # ONNX Runtime's errors have no common base.
-            raise LatentpilotError(f"{name} holds an ONNX graph that cannot be used ({_gist(error)}).") from error
+        self._session = open_session(graph, name)
         self.graph = graph
 
     def forward(self, images: Tensor) -> Tensor:
@@ -44,6 +33,21 @@ class OnnxGraph(nn.Module):
     def __deepcopy__(self, _: object) -> "OnnxGraph":
         # A session cannot be copied, and nothing in it changes.
         return self
+
+
+def open_session(graph: bytes, name: str) -> Any:
+    onnx: Any = import_extra("onnx", "onnx", _PURPOSE)
+    runtime: Any = import_extra("onnxruntime", "onnx", _PURPOSE)
+    options = runtime.SessionOptions()
+    options.intra_op_num_threads = min(torch.get_num_threads(), usable_cores())
+    options.log_severity_level = 4
+    # Spinning threads would take the cores from the envs and the learner.
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    try:
+        _check_closed(onnx.load_model_from_string(graph))
+        return runtime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
+    except Exception as error:  # ONNX Runtime's errors have no common base.
+        raise LatentpilotError(f"{name} holds an ONNX graph that cannot be used ({_gist(error)}).") from error
 
 
 def _check_closed(message: Any) -> None:
@@ -58,33 +62,39 @@ def _check_closed(message: Any) -> None:
                 _check_closed(part)
 
 
-def export_graph(module: nn.Module, shape: tuple[int, ...], name: str) -> OnnxGraph:
-    """Export a module on the CPU that takes (n, *shape), and check that the graph computes the same."""
+def trace(module: nn.Module, inputs: tuple[Tensor, ...], failure: str, advice: str = "", **options: Any) -> Any:
+    """The module as an ONNX model. `failure` and `advice` go around the reason, if there is none."""
     import_extra("onnxscript", "onnx", _PURPOSE)
-    images = torch.rand(3, *shape, generator=torch.Generator().manual_seed(0))
     before = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
     try:
         with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
-            program: Any = torch.onnx.export(
-                module,
-                (images[:2],),
-                input_names=[INPUT],
-                output_names=[OUTPUT],
-                dynamic_shapes=({0: torch.export.Dim.DYNAMIC},),
-                verbose=False,
-            )
+            program: Any = torch.onnx.export(module, inputs, verbose=False, **options)
             model = program.model_proto
     except Exception as error:  # The exporter runs the user's own code.
         raise LatentpilotError(
-            f"{name} cannot be saved, as torch.onnx.export fails on it ({_gist(error.__cause__ or error)}). "
-            "It must take any batch size, and not branch on its input's values."
+            f"{failure}, as torch.onnx.export fails on it ({_gist(error.__cause__ or error)}). {advice}".strip()
         ) from error
     finally:
         logging.disable(before)
     for node in model.graph.node:
         # Stack traces, which would put the paths and lines of the user's code into a file that gets shared.
         node.ClearField("metadata_props")
+    return model
+
+
+def export_graph(module: nn.Module, shape: tuple[int, ...], name: str) -> OnnxGraph:
+    """Export a module on the CPU that takes (n, *shape), and check that the graph computes the same."""
+    images = torch.rand(3, *shape, generator=torch.Generator().manual_seed(0))
+    model = trace(
+        module,
+        (images[:2],),
+        f"{name} cannot be saved",
+        "It must take any batch size, and not branch on its input's values.",
+        input_names=[INPUT],
+        output_names=[OUTPUT],
+        dynamic_shapes=({0: torch.export.Dim.DYNAMIC},),
+    )
     graph = OnnxGraph(model.SerializeToString(), name)
     with torch.no_grad():
         expected = module(images[2:])
