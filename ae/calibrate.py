@@ -8,13 +8,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .encoder import Statistics
+from ..data.dataset import Dataset
+from ..data.spec import FrameSpec
+from .drift import Drift, Sketch
+from .encoder import Encoder, Statistics
 from .feed import Feed, Indices
 from .losses import foreground
 from .models import Autoencoder
 
 _SAMPLE = 512
 _BATCH = 64
+_DRIFT_SAMPLE = 1024
+# Neighbouring frames are near copies, so they are held out together, as one of this many stretches of the dataset.
+_DRIFT_BLOCKS = 5
 # Below this share of pixels in front of the background, the camera counts as fixed.
 _FIXED_SHARE = 0.12
 
@@ -91,3 +97,20 @@ def measure(
         val_psnr=psnr(model, feed, held),
         mean_image_psnr=psnr(model, feed, held, scene.mean_image),
     )
+
+
+@torch.no_grad()
+def measure_drift(spec: FrameSpec, feed: Feed, indices: Indices, length: int) -> Drift:
+    """Fit a drift score to these frames of a dataset that is `length` long."""
+    sample, sketch = spread_over(indices, _DRIFT_SAMPLE), Sketch(spec)
+    sketches = torch.cat([sketch(feed[batch].cpu()) for batch in _batches(sample)])
+    return Drift.fit(spec, sketches, torch.from_numpy(sample % length * _DRIFT_BLOCKS // length))
+
+
+def calibrate_drift(encoder: Encoder, dataset: Dataset, key: str | None = None) -> Encoder:
+    """The same encoder, of any kind, with a drift score for which the dataset's frames are the usual ones."""
+    key = dataset.camera(key)
+    encoder = encoder.for_camera(dataset.cameras[key])
+    encoder.check_camera(dataset.cameras[key], key, str(dataset))
+    drift = measure_drift(encoder.spec, Feed(dataset, key, encoder.prepare, 0), np.arange(len(dataset)), len(dataset))
+    return Encoder(encoder.info, encoder.model, encoder.name, drift).to(encoder.mean.device)

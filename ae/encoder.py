@@ -13,6 +13,7 @@ from ..data.envs.recipe import Recipe
 from ..data.errors import LatentpilotError
 from ..data.spec import FrameSpec, infer_spec
 from ..data.stored import Positive, Record
+from .drift import Drift
 from .models import Architecture, Autoencoder
 from .outside.donkey import DonkeyArchitecture, DonkeyAutoencoder
 from .outside.frames import plain_spec
@@ -52,12 +53,21 @@ class EncoderInfo(Record, frozen=True):
 
 
 class Encoder(nn.Module):
-    """Maps one camera's raw frames to standardised latents and, if it `decodes`, back."""
+    """Maps one camera's raw frames to standardised latents and, if it `decodes`, back.
+
+    `drift` scores prepared images. It is None unless train-ae or `calibrate_drift` has measured it.
+    """
 
     mean: Tensor
     std: Tensor
 
-    def __init__(self, info: EncoderInfo, model: Autoencoder | OutsideNetwork, name: str = "The encoder") -> None:
+    def __init__(
+        self,
+        info: EncoderInfo,
+        model: Autoencoder | OutsideNetwork,
+        name: str = "The encoder",
+        drift: Drift | None = None,
+    ) -> None:
         super().__init__()
         self.info, self.spec, self.name = info, info.spec, name
         self.latent_dim = info.architecture.latent_dim
@@ -68,6 +78,7 @@ class Encoder(nn.Module):
         self.decodes = isinstance(model, Autoencoder | DonkeyAutoencoder)
         self.prepare = Prepare(info.spec)
         self.model = model.requires_grad_(False)
+        self.drift = drift
         self.register_buffer("mean", torch.tensor(info.statistics.mean), persistent=False)
         self.register_buffer("std", torch.tensor(info.statistics.std), persistent=False)
         self.to(next(model.parameters(), self.mean).device)

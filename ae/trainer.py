@@ -15,7 +15,7 @@ from ..data.errors import LatentpilotError
 from ..data.progress import Progress
 from ..data.schema import DESIRED
 from ..data.spec import FrameSpec
-from .calibrate import measure, psnr, spread_over, survey
+from .calibrate import measure, measure_drift, psnr, spread_over, survey
 from .corrupt import Corrupt, warp
 from .encoder import Encoder, EncoderInfo
 from .feed import Feed, Indices, hold_out
@@ -68,6 +68,7 @@ class Trainer:
         self._train = np.concatenate([train[:: _GOAL_STRIDE if key == DESIRED else 1] + offsets[key] for key in keys])
         moving = [offsets[key] for key in keys if key != DESIRED] or [0]
         self._moving, self._held = (np.concatenate([rows + offset for offset in moving]) for rows in (train, held))
+        self._length = len(dataset)
         self._scene = survey(self._feed[spread_over(self._train, 192)], spec.depths)
         if start:
             self._model = copy.deepcopy(start.autoencoder()).requires_grad_(True)
@@ -146,7 +147,8 @@ class Trainer:
     def finish(self) -> Encoder:
         model = copy.deepcopy(self._model)
         statistics = measure(model, self._scene, self._feed, self._episode, self._moving, self._held)
-        return Encoder(EncoderInfo(self._spec, model.architecture, statistics, self._recipe), model)
+        drift = measure_drift(self._spec, self._feed, np.union1d(self._moving, self._held), self._length)
+        return Encoder(EncoderInfo(self._spec, model.architecture, statistics, self._recipe), model, drift=drift)
 
     def examples(self, encoder: Encoder) -> list[tuple[str, Tensor]]:
         clean = self._feed[spread_over(self._held, 8)]
