@@ -1,3 +1,4 @@
+from .calibrate import calibrate_drift as calibrate_drift
 from .encoder import Encoder as Encoder
 from .inspection.run import inspect_encoder as inspect_encoder
 from .outside.load import module_encoder as module_encoder

@@ -15,6 +15,7 @@ from ..data.files import PathLike, atomic
 from ..data.spec import FrameSpec
 from ..data.stored import Record, dump_header, parse_header
 from .device import pick_device
+from .drift import Drift
 from .encoder import Encoder, EncoderInfo, OutsideNetwork
 from .models import Autoencoder
 from .outside.donkey import DonkeyArchitecture, DonkeyAutoencoder
@@ -65,7 +66,7 @@ def save_encoders(path: PathLike, encoders: Mapping[str, Encoder]) -> None:
     tensors = {
         f"{key}/{name}": tensor.clone()
         for key, encoder in encoders.items()
-        for name, tensor in _tensors(encoder).items()
+        for name, tensor in (_tensors(encoder) | (encoder.drift.tensors() if encoder.drift else {})).items()
     }
     write_tensors(Path(path), tensors, _Header({key: encoder.info for key, encoder in encoders.items()}))
 
@@ -101,7 +102,12 @@ def load_encoders(path: PathLike, device: str | torch.device = "cpu") -> dict[st
         path = Path(path)
         tensors, text = read_tensors(path, KIND)
         infos = parse_header(text, _Header, KIND, VERSION, path).encoders
-        encoders = {key: Encoder(info, _network(info, tensors, key, path), str(path)) for key, info in infos.items()}
+        encoders = {
+            key: Encoder(
+                info, _network(info, tensors, key, path), str(path), Drift.stored(info.spec, tensors, key, path)
+            )
+            for key, info in infos.items()
+        }
     return {key: encoder.to(pick_device(device)) for key, encoder in encoders.items()}
 
 

@@ -43,7 +43,9 @@ def standardise(encoders: Mapping[str, Encoder], pool: EnvPool, seed: int, budge
         if not table.isfinite().all():
             raise LatentpilotError(f'{encoder.name} gives NaN or infinite features for "{key}" in {pool.recipe.id}.')
         statistics = _statistics(table, torch.tensor(follows[1:]))
-        measured[key] = Encoder(replace(encoder.info, statistics=statistics), encoder.model, encoder.name)
+        measured[key] = Encoder(
+            replace(encoder.info, statistics=statistics), encoder.model, encoder.name, encoder.drift
+        )
     return measured
 
 
