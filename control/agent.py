@@ -14,6 +14,7 @@ from ..data.envs.recipe import Recipe
 from ..data.errors import LatentpilotError
 from ..data.schema import Observation, Schema
 from ..data.stored import Count, Record
+from .lookout import NO_DRIFT, Lookout
 from .policy import Policy
 from .policy_input import PolicyInput
 
@@ -35,6 +36,7 @@ class Agent:
     def __init__(self, interface: Interface, encoders: Mapping[str, Encoder], policy: Policy) -> None:
         self.interface, self.policy = interface, policy
         self.policy_input = PolicyInput(interface.schema, encoders, interface.actions.space, interface.history)
+        self.lookout = Lookout.over({key: self.policy_input.encoders[key] for key in self.policy_input.watched})
         self._pilot = Pilot(self)
         self.reset()
 
@@ -51,6 +53,22 @@ class Agent:
             self._choice = self._pilot.act(self.interface.schema.select(observation, info, frame))
         self._steps += 1
         return self.interface.actions.to_env(self._choice)
+
+    def margin(self) -> float:
+        """By how little the latest discrete choice beat the next best, as a share of their scores."""
+        return self.policy.margin(self._pilot.inputs, self._pilot.memory)
+
+    @property
+    def has_drift(self) -> bool:
+        return self.lookout is not None
+
+    def drift(
+        self, observation: Any, info: Mapping[str, Any] | None = None, frame: NDArray[Any] | None = None
+    ) -> float:
+        """How unlike the encoder's data the frames are: above 1, the agent is lost. It takes what `act` takes."""
+        if self.lookout is None:
+            raise LatentpilotError(NO_DRIFT)
+        return self.lookout.score(self.interface.schema, self.interface.schema.select(observation, info, frame))
 
     def pilots(self, pool: EnvPool) -> list["Pilot"]:
         """One pilot per worker. Refuses an env with other cameras, sensors or actions than this agent knows."""
@@ -84,7 +102,7 @@ class Pilot:
         self.reset()
 
     def reset(self) -> None:
-        self._fresh[0], self._memory = True, self._policy.initial_memory(1)
+        self._fresh[0], self.memory = True, self._policy.initial_memory(1)
 
     def act(self, observation: Observation) -> NDArray[Any]:
         batch = {key: value[None] for key, value in observation.items()}
@@ -92,7 +110,7 @@ class Pilot:
         with torch_threads(1):
             inputs, self._state = self._input.advance(batch, self._choice, self._state, self._fresh)
             self.inputs = inputs.cpu()
-            choice, self._memory = self._policy(self.inputs, self._memory)
+            choice, self.memory = self._policy(self.inputs, self.memory)
         self._choice, self._fresh[0] = choice.numpy(), False
         if self._other:
             return self._other.from_env(np.array([self._own.to_env(self._choice)]))[0]

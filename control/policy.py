@@ -53,14 +53,23 @@ class Policy(nn.Module):
             memory = torch.cat([inputs, cell], 1)
         return self._choose(inputs), memory
 
-    def _choose(self, inputs: Tensor) -> Tensor:
+    def _outputs(self, inputs: Tensor) -> Tensor:
         activate = torch.relu if self.activation == "relu" else torch.tanh
         for weight, bias in self.layers[:-1]:
             inputs = activate(F.linear(inputs, weight, bias))
-        outputs = F.linear(inputs, *self.layers[-1])
+        return F.linear(inputs, *self.layers[-1])
+
+    def _choose(self, inputs: Tensor) -> Tensor:
+        outputs = self._outputs(inputs)
         if self.head == "argmax":
             return torch.stack([scores.argmax(1) for scores in outputs.split(self._classes, 1)], 1)
         return outputs.tanh() if self.head == "tanh" else outputs.clamp(-1, 1)
+
+    def margin(self, inputs: Tensor, memory: Tensor) -> float:
+        """The narrowest lead of a chosen class, as a share of the scores' size. `memory` is what `forward` gave."""
+        outputs = self._outputs(memory[:, : self._hidden] if self.lstm else inputs)
+        best = [scores.topk(2).values for scores in outputs.split(self._classes, 1) if scores.shape[1] > 1]
+        return float(-torch.cat(best).diff().max() / outputs.abs().max().clamp(min=1))
 
     def is_finite(self) -> bool:
         return all(bool(tensor.isfinite().all()) for layer in (*self.layers, self.lstm or ()) for tensor in layer)

@@ -10,12 +10,14 @@ from ...data.cores import default_workers
 from ...data.envs.make import names_code
 from ...data.envs.player import success_rate
 from ...data.envs.pool import EnvPool
+from ...data.envs.worker import Reply
 from ...data.errors import LatentpilotError
 from ...data.files import PathLike
 from ...data.progress import Progress
-from ..agent import Agent
+from ..agent import Agent, Pilot
 from ..agent_files import load_agent
 from ..blindness import ImageUse
+from ..lookout import LOST
 from ..play import play
 from ..resolve import Overrides, resolve
 from ..video import check_video, film
@@ -23,7 +25,10 @@ from ..video import check_video, film
 
 @dataclass(frozen=True)
 class Evaluation:
-    """Episode i was reset with seed `seed + i`. The scores are None if it was stopped before one had ended."""
+    """Episode i was reset with seed `seed + i`. The scores are None if it was stopped before one had ended.
+
+    `lost_share` is the share of decisions with a drift above 1. It and `mean_drift` are None with no drift score.
+    """
 
     mean_return: float | None
     std_return: float | None
@@ -31,6 +36,8 @@ class Evaluation:
     lengths: list[int]
     success_rate: float | None
     uses_images: bool | None
+    mean_drift: float | None
+    lost_share: float | None
     video: Path | None
     seconds: float
     interrupted: bool
@@ -80,8 +87,18 @@ def evaluate_on(
 ) -> Evaluation:
     """Evaluate in a borrowed pool."""
     image_use, path = ImageUse(agent), None if video is None or stop_requested() else Path(video)
+    drifts: list[float] = []
+
+    def note_drift(episode: int, worker: int, reply: Reply, pilot: Pilot) -> None:
+        if agent.lookout and not reply.outcome.episode:
+            drifts.append(agent.lookout.score(agent.interface.schema, reply.view.observation))
+
     with Progress("evaluate") as progress, ExitStack() as stack:
-        watchers = [image_use.watch, *([stack.enter_context(film(path, pool, agent, force))] if path else [])]
+        watchers = [
+            image_use.watch,
+            note_drift,
+            *([stack.enter_context(film(path, pool, agent, force))] if path else []),
+        ]
         played = play(pool, agent, range(seed, seed + episodes), budget, progress, watchers, overtime)
     returns = [episode.total_reward for episode in played]
     return Evaluation(
@@ -91,6 +108,8 @@ def evaluate_on(
         lengths=[episode.length for episode in played],
         success_rate=success_rate(played),
         uses_images=image_use.uses_images() if played else None,
+        mean_drift=fmean(drifts) if drifts else None,
+        lost_share=fmean(drift > LOST for drift in drifts) if drifts else None,
         video=path,
         seconds=budget.elapsed,
         interrupted=stop_requested(),
