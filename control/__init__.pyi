@@ -5,6 +5,7 @@ from .vec_encode import VecEncode as VecEncode
 from .workflows.collect import collect as collect
 from .workflows.doctor import doctor as doctor
 from .workflows.evaluate import evaluate as evaluate
+from .workflows.export import export as export
 from .workflows.imitate import imitate as imitate
 from .workflows.info import info as info
 from .workflows.run import run as run

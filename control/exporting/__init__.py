@@ -1,0 +1,1 @@
+"""An agent or an encoder as one ONNX file."""

@@ -1,0 +1,113 @@
+"""One step, from raw inputs to the env's action or to the latent, as a pure torch module that can be traced."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ...ae.encoder import Encoder
+from ...data.envs.actions import ActionMap
+from ...data.schema import DESIRED, Schema
+from ..agent import Agent
+from ..lookout import Lookout
+
+MEMORY = "memory"
+
+
+def _dtype(name: str) -> torch.dtype:
+    return torch.from_numpy(np.empty(0, name)).dtype
+
+
+def blank_inputs(schema: Schema) -> dict[str, Tensor]:
+    """Frames as their source gives them, and each sensor as a float32 vector. A class is one number."""
+    frames = {key: torch.zeros(spec.shape, dtype=_dtype(spec.dtype)) for key, spec in schema.cameras.items()}
+    return frames | {key: torch.zeros(sensor.space.shape or 1) for key, sensor in schema.sensors.items()}
+
+
+def _batch(schema: Schema, inputs: Sequence[Tensor]) -> dict[str, Tensor]:
+    """`blank_inputs` as a batch of one, in the form that `PolicyInput.tensors` gives."""
+    batch = {}
+    for key, value in zip(schema.keys, inputs, strict=True):
+        if spec := schema.cameras.get(key):
+            value = (value if spec.dtype == "uint8" else value.float()).permute(spec.order).reshape(spec.hwc)
+        batch[key] = value[None]
+    return batch
+
+
+class _ToEnv(nn.Module):
+    """`ActionMap.to_env`, which for any kind of action is a linear map and a clip."""
+
+    matrix: Tensor
+    offset: Tensor
+    low: Tensor
+    high: Tensor
+
+    def __init__(self, actions: ActionMap) -> None:
+        super().__init__()
+        low, high = np.array(actions.low), np.array(actions.high)
+        if actions.classes:
+            matrix, offset = np.eye(len(low)), low
+        elif actions.matrix:
+            matrix, offset = np.array(actions.matrix), np.zeros(len(low))
+        else:
+            matrix, offset = np.diag((high - low) / 2), (low + high) / 2
+        for name, values in {"matrix": matrix.T, "offset": offset, "low": low, "high": high}.items():
+            self.register_buffer(name, torch.tensor(values))
+        self._shape, self._dtype = actions.shape, _dtype(actions.dtype)
+
+    def forward(self, choice: Tensor) -> Tensor:
+        action = choice.double() @ self.matrix + self.offset
+        action = action if self._dtype.is_floating_point else action.round()
+        return action.clamp(self.low, self.high).to(self._dtype).reshape(self._shape)
+
+
+class AgentStep(nn.Module):
+    """`Agent.act` and `Agent.drift`, with all that an agent remembers in one vector, which is zeros after a reset.
+
+    It holds for how many steps the choice has stood, the choice, the earlier latents, and the LSTM's state.
+    """
+
+    def __init__(self, agent: Agent) -> None:
+        super().__init__()
+        interface = agent.interface
+        self.schema, self._repeat = interface.schema, interface.recipe.repeat
+        self.policy_input, self.policy, self.lookout = agent.policy_input, agent.policy, agent.lookout
+        self.to_env = _ToEnv(interface.actions)
+        self._history = self.policy_input.initial_state(1).shape
+        self._sizes = [1, interface.actions.axes, self._history.numel(), self.policy.initial_memory(1).numel()]
+        self.state = {MEMORY: torch.zeros(sum(self._sizes))}
+        self.outputs = ["action", "next_memory", *(["drift"] if self.lookout else [])]
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        batch, memory = _batch(self.schema, inputs[:-1]), inputs[-1][None]
+        stood, choice, history, recurrent = memory.split(self._sizes, 1)
+        seen, history = self.policy_input(batch, choice, history.reshape(self._history), stood[0] == 0)
+        choice, recurrent = self.policy(seen, recurrent)
+        parts = torch.ones(1, 1), choice.float(), history.flatten(1), recurrent
+        decided = torch.cat([part for part in parts if part.numel()], 1)
+        if self._repeat > 1:
+            # Every step computes a decision, so every step takes the same time and has its own drift.
+            holding = (stood > 0) & (stood < self._repeat)
+            decided = torch.where(holding, torch.cat([stood + 1, memory[:, 1:]], 1), decided)
+        action = self.to_env(decided[:, 1 : 1 + self._sizes[1]])
+        return action, decided[0], *([self.lookout(batch).reshape(())] if self.lookout else [])
+
+
+class EncoderStep(nn.Module):
+    """The cameras' latents, one after another, and their drift."""
+
+    def __init__(self, schema: Schema, encoders: Mapping[str, Encoder]) -> None:
+        super().__init__()
+        self.schema, self.encoders = schema, nn.ModuleList(encoders[key] for key in schema.cameras)
+        self.lookout = Lookout.over({key: e for key, e in encoders.items() if key != DESIRED} or encoders)
+        self.state: dict[str, Tensor] = {}
+        self.outputs = ["latent", *(["drift"] if self.lookout else [])]
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        batch = _batch(self.schema, inputs)
+        latent = torch.cat([encoder(frames) for encoder, frames in zip(self.encoders, batch.values(), strict=True)], 1)
+        return latent[0], *([self.lookout(batch).reshape(())] if self.lookout else [])
+
+
+Step = AgentStep | EncoderStep

@@ -1,0 +1,103 @@
+"""Traces a step into an ONNX model that needs no other file."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...ae.models import Autoencoder
+from ...ae.outside.module import ModuleNetwork
+from ...ae.outside.onnx_graph import INPUT, OUTPUT, OnnxGraph, trace
+from ...ae.prepare import Prepare
+from ...data.errors import import_extra
+from ...data.files import WRITER
+from .chain import Step, blank_inputs
+from .resize import PortableResize
+
+_DOMAIN = "latentpilot"
+_INNER = "latentpilot/"
+
+
+class _Placeholder(nn.Module):
+    """Stands for a network that is ONNX already, until `_splice` puts that in its place."""
+
+    def __init__(self, number: int, width: int) -> None:
+        super().__init__()
+        self._number, self._width = number, width
+
+    def forward(self, images: Tensor) -> Tensor:
+        shape = images.shape[0], self._width
+        return torch.onnx.ops.symbolic(f"{_DOMAIN}::Graph{self._number}", [images], dtype=images.dtype, shape=shape)
+
+
+def build(step: Step, name: str, metadata: Mapping[str, str]) -> bytes:
+    """The serialised model. Its inputs are the schema's keys and then `step.state`; its outputs are `step.outputs`."""
+    onnx: Any = import_extra("onnx", "onnx", "Exporting")
+    step, stored = copy.deepcopy(step).cpu(), []
+    for module in list(step.modules()):
+        if isinstance(module, Prepare):
+            module.resize = PortableResize(module.spec)
+            module.low, module.span = _scalar_if_even(module.low), _scalar_if_even(module.span)
+        elif isinstance(module, Autoencoder):
+            # The first layer can divide by the contrast at no cost.
+            next(module.stem.parameters()).div_(module.contrast)
+            module.contrast.fill_(1)
+        elif isinstance(module, ModuleNetwork) and isinstance(module.body, OnnxGraph):
+            stored.append(onnx.load_model_from_string(module.body.graph))
+            module.body = _Placeholder(len(stored) - 1, module.architecture.latent_dim)
+    inputs = *blank_inputs(step.schema).values(), *step.state.values()
+    model = trace(step.eval(), inputs, f"{name} cannot be exported")
+    _splice(onnx, model, stored)
+    _name_ends(onnx, model.graph, step.schema.keys, list(step.state), step.outputs)
+    model.producer_name, model.producer_version = WRITER, ""
+    onnx.helper.set_model_props(model, dict(metadata))
+    return model.SerializeToString()
+
+
+def _scalar_if_even(values: Tensor) -> Tensor:
+    """Subtracting 0 and dividing by 1 are passes over the whole image, which are left out only for scalars."""
+    return values.flatten()[0].clone() if len(values.unique()) == 1 else values
+
+
+def _splice(onnx: Any, model: Any, stored: Sequence[Any]) -> None:
+    opsets = {opset.domain: opset.version for opset in model.opset_import if opset.domain != _DOMAIN}
+    nodes = []
+    for position, node in enumerate(model.graph.node):
+        if node.domain != _DOMAIN:
+            nodes.append(node)
+            continue
+        prefix = f"stored{position}/"
+        inner = onnx.version_converter.convert_version(stored[int(node.op_type.removeprefix("Graph"))], opsets[""])
+        inner = onnx.compose.add_prefix_graph(inner.graph, prefix)
+        model.graph.initializer.extend(inner.initializer)
+        entry = onnx.helper.make_node("Identity", node.input, [prefix + INPUT])
+        nodes += [entry, *inner.node, onnx.helper.make_node("Identity", [prefix + OUTPUT], node.output)]
+    _replace(model.graph.node, nodes)
+    _replace(model.opset_import, [onnx.helper.make_opsetid(*opset) for opset in opsets.items()])
+
+
+def _name_ends(onnx: Any, graph: Any, keys: list[str], state: list[str], outputs: list[str]) -> None:
+    """A key may be any word, such as "view", which the tracer also uses, or "action"."""
+
+    def free(name: str) -> str:
+        return free(f"{name}_") if name in keys else name
+
+    onnx.compose.add_prefix_graph(graph, _INNER, inplace=True)
+    before, after = [], []
+    for value, name in zip(graph.input, [*keys, *map(free, state)], strict=True):
+        before.append(onnx.helper.make_node("Identity", [name], [value.name]))
+        value.name = name
+    for value, name in zip(graph.output, map(free, outputs), strict=True):
+        after.append(onnx.helper.make_node("Identity", [value.name], [name]))
+        value.name = name
+    _replace(graph.node, [*before, *graph.node, *after])
+    for part in (graph, *graph.input, *graph.output, *graph.initializer, *graph.value_info):
+        part.ClearField("metadata_props")
+
+
+def _replace(field: Any, messages: Sequence[Any]) -> None:
+    messages = copy.deepcopy(messages)
+    del field[:]
+    field.extend(messages)

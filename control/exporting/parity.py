@@ -1,0 +1,99 @@
+"""Runs an exported model beside what it was made from, and refuses it if they differ."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...ae.encoder import Encoder
+from ...ae.outside.onnx_graph import open_session
+from ...data.envs.trial import Moment
+from ...data.errors import LatentpilotError
+from ...data.schema import Observation, Schema
+from ..agent import Agent
+from ..lookout import Lookout
+from .samples import as_given
+
+# In the env's units, or as a share of half the range where that is wider than -1..1.
+ACTION_TOLERANCE = 1e-4
+# Of a latent or a drift score, or of its size where that is above 1.
+_TOLERANCE = 1e-3
+# Two classes whose scores are this close may swap places through rounding alone.
+_TIE = 1e-5
+
+
+class Parity(NamedTuple):
+    """The largest difference in an action or a latent, over this many steps."""
+
+    error: float
+    steps: int
+
+
+class _Model:
+    def __init__(self, model: bytes, schema: Schema, lookout: Lookout | None, name: str) -> None:
+        self._session, self._schema, self._lookout, self._name = open_session(model, name), schema, lookout, name
+        self.inputs = self._session.get_inputs()
+
+    def feed(self, observation: Observation) -> Observation:
+        frames = {key: as_given(spec, observation[key]) for key, spec in self._schema.cameras.items()}
+        return frames | {key: np.ravel(observation[key]).astype(np.float32) for key in self._schema.sensors}
+
+    def run(self, feed: Observation) -> list[NDArray[Any]]:
+        """The outputs, of which the drift has been checked."""
+        outputs = self._session.run(None, feed)
+        if self._lookout:
+            drift = self._lookout.score(self._schema, feed)
+            self.compare("drift", outputs[-1], drift, _TOLERANCE * max(1, drift))
+        return outputs
+
+    def compare(self, what: str, ours: Any, expected: Any, allowed: Any) -> float:
+        errors = np.abs(np.ravel(ours).astype(float) - np.ravel(expected))
+        if not (errors <= allowed).all():
+            raise LatentpilotError(
+                f"{self._name} was not exported: as ONNX its {what} differs by {errors.max():.2g}, and "
+                f"{np.max(allowed):.2g} is allowed. Its inputs may hold NaN, or its network may be random."
+            )
+        return float(errors.max())
+
+
+def check_agent(serialised: bytes, agent: Agent, moments: Iterable[Moment], name: str) -> Parity:
+    """Both keep their own memory throughout each episode."""
+    schema, actions = agent.interface.schema, agent.interface.actions
+    model, errors = _Model(serialised, schema, agent.lookout, name), []
+    allowed = ACTION_TOLERANCE * np.maximum(1, np.subtract(actions.high, actions.low) / 2)
+    blank = memory = np.zeros(model.inputs[-1].shape, np.float32)
+    fresh = True
+    for moment in moments:
+        feed, fresh = model.feed(moment.observation), fresh or moment.first
+        if fresh:
+            agent.reset()
+            memory = blank
+        # After an episode's lone first step, decisions and the steps that repeat them see different frames.
+        for _ in range(1 if fresh else agent.interface.recipe.repeat):
+            action, memory, *_ = model.run(feed | {model.inputs[-1].name: memory})
+            expected = agent.act(feed, frame=feed.get(schema.render_key or ""))
+            if fresh := bool(actions.classes) and not np.array_equal(action, expected) and agent.margin() < _TIE:
+                break
+            errors.append(model.compare("action", action, expected, allowed))
+    agent.reset()
+    if not errors:
+        raise LatentpilotError(f"{name} was not exported: its policy scores its actions alike. Train it for longer.")
+    return Parity(max(errors), len(errors))
+
+
+def check_encoders(
+    serialised: bytes,
+    schema: Schema,
+    encoders: Mapping[str, Encoder],
+    lookout: Lookout | None,
+    moments: Iterable[Moment],
+    name: str,
+) -> Parity:
+    model, errors = _Model(serialised, schema, lookout, name), []
+    for moment in moments:
+        feed = model.feed(moment.observation)
+        frames = {key: spec.channels_last(feed[key][None]) for key, spec in schema.cameras.items()}
+        expected = np.concatenate([encoders[key].encode(frames[key])[0] for key in frames])
+        errors.append(model.compare("latent", model.run(feed)[0], expected, _TOLERANCE * max(1, abs(expected).max())))
+    return Parity(max(errors), len(errors))
