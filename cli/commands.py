@@ -10,9 +10,20 @@ from .. import control, data
 from ..data.errors import LatentpilotError
 from . import options as o
 from .doctor import doctor
+from .export import export
 from .info import info
 from .inspect import inspect
-from .output import command, finish, imitation_errors, minutes_left, reporting, resume_command, scores, time_split
+from .output import (
+    command,
+    drift,
+    finish,
+    imitation_errors,
+    minutes_left,
+    reporting,
+    resume_command,
+    scores,
+    time_split,
+)
 
 app = typer.Typer(
     help="Teach an agent to act from camera images: learn to see, then learn to act.",
@@ -282,7 +293,8 @@ def train_agent(
                 demos, given, out, steps=steps, minutes=minutes_left(minutes), settings=settings, **shared
             )
     if env is None:
-        finish(result, as_json, imitation_errors(result), command("evaluate", result.agent, "--env", "ENV"))
+        following = command("export", result.agent, "--dataset", demos, "--out", f"{result.agent.resolve().name}.onnx")
+        finish(result, as_json, imitation_errors(result), following)
         return
     with reporting(as_json):
         if given is None:
@@ -336,9 +348,10 @@ def evaluate(
             settings=settings,
         )
     watch = _evaluate_command(agent, env or "", "--episodes", 1, "--video", "episode.mp4")
-    finish(result, as_json, scores(result), None if video else watch)
+    finish(result, as_json, scores(result) + [drift(result)] * bool(result.returns), None if video else watch)
 
 
+app.command(epilog=_examples("export agent --out agent.onnx", "export pilot --out pilot.onnx --dataset tub"))(export)
 app.command(epilog=_examples("info frames", "info agent --json"))(info)
 app.command(epilog=_examples("inspect encoder.safetensors frames --out report.html"))(inspect)
 app.command(epilog=_examples("doctor my_env.py:Arm", "doctor CarRacing-v3 --encoder encoder.safetensors"))(doctor)

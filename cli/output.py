@@ -18,6 +18,7 @@ _STARTED = time.monotonic()
 # Starting Python and tearing torch down again, which no clock inside the library sees.
 _UNSEEN_SECONDS = 1.5
 _INTERRUPTED = 130
+NO_DRIFT = "There is no drift score, as the encoder has none. docs/export.md says how to add it."
 
 
 def minutes_left(minutes: float | None) -> float | None:
@@ -80,6 +81,14 @@ def scores(result: Any) -> list[str]:
             "Check the env with latentpilot doctor and the encoder with latentpilot inspect, or train for longer."
         )
     return lines
+
+
+def drift(result: Any) -> str:
+    if result.mean_drift is None:
+        return NO_DRIFT
+    return (
+        f"Drift {result.mean_drift:.2f} on average, and above its threshold of 1 in {result.lost_share:.1%} of frames."
+    )
 
 
 def finish(result: Any, as_json: bool, lines: list[str], following: str | None = None) -> None:
