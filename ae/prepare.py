@@ -34,6 +34,10 @@ class Prepare(nn.Module):
     def __init__(self, spec: FrameSpec) -> None:
         super().__init__()
         self.spec = spec
+        (top, _, left, _), (height, width) = spec.crop, spec.cropped
+        self._window = (slice(None), slice(top, top + height), slice(left, left + width)) if any(spec.crop) else None
+        self._size = None if spec.seen == spec.cropped else spec.seen
+        self._has_depth = bool(spec.depths)
         # In uint8 this is seven times as fast as in float.
         self.resize: Callable[[Tensor], Tensor] = partial(
             F.interpolate, size=spec.seen, mode="bilinear", antialias=True
@@ -46,22 +50,20 @@ class Prepare(nn.Module):
 
     def shrink(self, frames: Tensor) -> Tensor:
         """(n, H, W, C) on the CPU to (n, C, h, w), still in the frames' own units."""
-        spec = self.spec
-        (top, _, left, _), (height, width) = spec.crop, spec.cropped
-        images = frames[:, top : top + height, left : left + width].permute(0, 3, 1, 2)
-        if spec.depths:
-            return self._shrink_readings(images.float()).contiguous()
+        images = (frames[self._window] if self._window else frames).permute(0, 3, 1, 2)
+        if self._has_depth:
+            return self._shrink_readings(images.float())
         if images.is_floating_point():
             images = torch.where(images.isfinite(), images, self.low.cpu())
-        return self._resize(images).contiguous()
+        return self._resize(images)
 
     def _resize(self, images: Tensor) -> Tensor:
-        return images if self.spec.seen == self.spec.cropped else self.resize(images)
+        return self.resize(images) if self._size else images
 
     def _shrink_readings(self, images: Tensor) -> Tensor:
         """Average over the pixels that have a reading, so that holes do not drag their neighbours nearer."""
         read = images.isfinite() & (~self.is_depth.cpu() | ((images > 0) & (images < self.spec.no_reading)))
-        if self.spec.seen != self.spec.cropped:
+        if self._size:
             share = self._resize(read.float())
             images, read = self._resize(torch.where(read, images, 0)) / share.clamp(min=0.25), share > 0.25
         return torch.where(read, images, self.low.cpu())
@@ -70,7 +72,7 @@ class Prepare(nn.Module):
         return images.to(self.low.device).sub(self.low).div_(self.span)
 
     def forward(self, frames: Tensor) -> Tensor:
-        return self.scale(self.shrink(frames))
+        return self.scale(self.shrink(frames).contiguous())
 
     def restore(self, images: Tensor) -> NDArray[Any]:
         """(n, C, h, w) in 0..1 to (n, h, w, C) in the frames' own dtype and units."""

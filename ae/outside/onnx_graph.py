@@ -36,8 +36,10 @@ class OnnxGraph(nn.Module):
 
 
 def open_session(graph: bytes, name: str) -> Any:
-    onnx: Any = import_extra("onnx", "onnx", _PURPOSE)
-    runtime: Any = import_extra("onnxruntime", "onnx", _PURPOSE)
+    # Training an autoencoder never needs these.
+    import onnx
+    import onnxruntime as runtime
+
     options = runtime.SessionOptions()
     options.intra_op_num_threads = min(torch.get_num_threads(), usable_cores())
     options.log_severity_level = 4

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import onnx
 import torch
 from torch import Tensor, nn
 
@@ -11,7 +12,6 @@ from ...ae.models import Autoencoder
 from ...ae.outside.module import ModuleNetwork
 from ...ae.outside.onnx_graph import INPUT, OUTPUT, OnnxGraph, trace
 from ...ae.prepare import Prepare
-from ...data.errors import import_extra
 from ...data.files import WRITER
 from .chain import Step, blank_inputs
 from .resize import PortableResize
@@ -34,7 +34,6 @@ class _Placeholder(nn.Module):
 
 def build(step: Step, name: str, metadata: Mapping[str, str]) -> bytes:
     """The serialised model. Its inputs are the schema's keys and then `step.state`; its outputs are `step.outputs`."""
-    onnx: Any = import_extra("onnx", "onnx", "Exporting")
     step, stored = copy.deepcopy(step).cpu(), []
     for module in list(step.modules()):
         if isinstance(module, Prepare):
@@ -49,8 +48,8 @@ def build(step: Step, name: str, metadata: Mapping[str, str]) -> bytes:
             module.body = _Placeholder(len(stored) - 1, module.architecture.latent_dim)
     inputs = *blank_inputs(step.schema).values(), *step.state.values()
     model = trace(step.eval(), inputs, f"{name} cannot be exported")
-    _splice(onnx, model, stored)
-    _name_ends(onnx, model.graph, step.schema.keys, list(step.state), step.outputs)
+    _splice(model, stored)
+    _name_ends(model.graph, step.schema.keys, list(step.state), step.outputs)
     model.producer_name, model.producer_version = WRITER, ""
     onnx.helper.set_model_props(model, dict(metadata))
     return model.SerializeToString()
@@ -61,7 +60,7 @@ def _scalar_if_even(values: Tensor) -> Tensor:
     return values.flatten()[0].clone() if len(values.unique()) == 1 else values
 
 
-def _splice(onnx: Any, model: Any, stored: Sequence[Any]) -> None:
+def _splice(model: onnx.ModelProto, stored: Sequence[onnx.ModelProto]) -> None:
     opsets = {opset.domain: opset.version for opset in model.opset_import if opset.domain != _DOMAIN}
     nodes = []
     for position, node in enumerate(model.graph.node):
@@ -78,7 +77,7 @@ def _splice(onnx: Any, model: Any, stored: Sequence[Any]) -> None:
     _replace(model.opset_import, [onnx.helper.make_opsetid(*opset) for opset in opsets.items()])
 
 
-def _name_ends(onnx: Any, graph: Any, keys: list[str], state: list[str], outputs: list[str]) -> None:
+def _name_ends(graph: onnx.GraphProto, keys: list[str], state: list[str], outputs: list[str]) -> None:
     """A key may be any word, such as "view", which the tracer also uses, or "action"."""
 
     def free(name: str) -> str:

@@ -66,8 +66,7 @@ def export(
     budget, out = Budget(), Path(out)
     if hz is not None and not 0 < hz < math.inf:
         raise LatentpilotError(f"--hz counts control steps a second, so it must be above 0, not {hz:g}.")
-    for module in ("onnx", "onnxruntime", "onnxscript"):
-        import_extra(module, "onnx", "Exporting")
+    import_extra("onnxscript", "onnx", "Exporting")
     subject = _load(agent)
     name = "The agent" if isinstance(agent, Agent) else agent.name if isinstance(agent, Encoder) else str(agent)
     stored = subject.interface.recipe if isinstance(subject, Agent) else next(iter(subject.values())).info.recipe
