@@ -284,7 +284,8 @@ def train_agent(
             ignore=ignore,
         )
         given, shared = o.encoders(encoder), {"seed": seed, "device": device, "force": force, "config": config}
-        if env is None:
+    if env is None:
+        with reporting(as_json):
             if demos is None or algo or her or resume:
                 raise LatentpilotError(
                     "Name an ENV. Only imitating --demos needs none, and takes no --algo, --her or --resume."
@@ -292,7 +293,6 @@ def train_agent(
             result = control.imitate(
                 demos, given, out, steps=steps, minutes=minutes_left(minutes), settings=settings, **shared
             )
-    if env is None:
         following = command("export", result.agent, "--dataset", demos, "--out", f"{result.agent.resolve().name}.onnx")
         finish(result, as_json, imitation_errors(result), following)
         return

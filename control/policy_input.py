@@ -95,7 +95,8 @@ class PolicyInput(nn.Module):
     def see(self, observation: Mapping[str, Tensor], quickly: bool = False) -> dict[str, Tensor]:
         """Each part as rows of numbers. Cameras that share an encoder go through it in one batch."""
         seen = {key: numbers(observation[key]) for key, numbers in self.numbers.items()}
-        for encoder, keys in zip(self._registered, self._served, strict=True):
+        for keys in self._served:
+            encoder = self.encoders[keys[0]]
             frames = torch.cat([observation[key] for key in keys]) if len(keys) > 1 else observation[keys[0]]
             latents = quick(encoder)(frames) if quickly else encoder(frames)
             seen |= zip(keys, latents.chunk(len(keys)) if len(keys) > 1 else [latents], strict=True)
