@@ -36,18 +36,25 @@ def quick(encoder: Encoder) -> Callable[[Tensor], Tensor]:
 
 
 def _build(encoder: Encoder) -> Callable[[Tensor], Tensor]:
-    shrink, file = encoder.prepare.shrink, io.BytesIO()
+    shrink = encoder.prepare.shrink
     frames = torch.zeros(2, *encoder.spec.hwc, dtype=torch.uint8 if encoder.spec.dtype == "uint8" else torch.float32)
+    with torch.inference_mode(False):
+        graph = quick_graph(_FromPixels(encoder), shrink(frames).permute(0, 2, 3, 1), encoder.name)
+    return lambda frames: graph.forward(shrink(frames).permute(0, 2, 3, 1))
+
+
+def quick_graph(module: nn.Module, example: Tensor, name: str) -> OnnxGraph:
+    """One of our own modules, from one batch to another, on one thread."""
+    file = io.BytesIO()
     # This exporter warns that it is the older one, but the newer one takes seconds.
     with warnings.catch_warnings(action="ignore"), torch_threads(1), torch.inference_mode(False):
         torch.onnx.export(
-            _FromPixels(encoder),
-            (shrink(frames).permute(0, 2, 3, 1),),
+            module,
+            (example,),
             file,  # pyright: ignore[reportArgumentType]
             input_names=[INPUT],
             output_names=[OUTPUT],
             dynamic_axes={INPUT: {0: "frames"}},
             dynamo=False,
         )
-        graph = OnnxGraph(file.getvalue(), encoder.name)
-    return lambda frames: graph.forward(shrink(frames).permute(0, 2, 3, 1))
+        return OnnxGraph(file.getvalue(), name)
