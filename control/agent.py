@@ -1,10 +1,11 @@
 """A trained agent: raw observations in, the env's own actions out."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
 from ..ae.device import torch_threads
 from ..ae.encoder import Encoder
@@ -17,6 +18,7 @@ from ..data.stored import Count, Record
 from .lookout import NO_DRIFT, Lookout
 from .policy import Policy
 from .policy_input import PolicyInput
+from .quick_policy import QuickPolicy
 
 
 class Interface(Record, frozen=True):
@@ -31,12 +33,18 @@ class Interface(Record, frozen=True):
 
 
 class Agent:
-    """Call `reset` at each episode's start, and `act` at every step of the plain env."""
+    """Call `reset` at each episode's start, and `act` at every step of the plain env.
 
-    def __init__(self, interface: Interface, encoders: Mapping[str, Encoder], policy: Policy) -> None:
+    A `finished` policy, whose weights are not about to change, is run just as an exported file runs it.
+    """
+
+    def __init__(
+        self, interface: Interface, encoders: Mapping[str, Encoder], policy: Policy, finished: bool = False
+    ) -> None:
         self.interface, self.policy = interface, policy
         self.policy_input = PolicyInput(interface.schema, encoders, interface.actions.space, interface.history)
         self.lookout = Lookout.over({key: self.policy_input.encoders[key] for key in self.policy_input.watched})
+        self.decide: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]] = QuickPolicy(policy) if finished else policy
         self._pilot = Pilot(self)
         self.reset()
 
@@ -95,7 +103,7 @@ class Pilot:
     def __init__(self, agent: Agent, actions: ActionMap | None = None) -> None:
         self._own = agent.interface.actions
         self._other = None if actions == self._own else actions
-        self._input, self._policy = agent.policy_input, agent.policy
+        self._input, self._policy, self._decide = agent.policy_input, agent.policy, agent.decide
         self._state = self._input.initial_state(1)
         self._choice = np.zeros((1, agent.interface.actions.axes), np.float32)
         self._fresh = np.ones(1, bool)
@@ -110,7 +118,7 @@ class Pilot:
         with torch_threads(1):
             inputs, self._state = self._input.advance(batch, self._choice, self._state, self._fresh)
             self.inputs = inputs.cpu()
-            choice, self.memory = self._policy(self.inputs, self.memory)
+            choice, self.memory = self._decide(self.inputs, self.memory)
         self._choice, self._fresh[0] = choice.numpy(), False
         if self._other:
             return self._other.from_env(np.array([self._own.to_env(self._choice)]))[0]

@@ -97,8 +97,8 @@ def load_agent(path: PathLike, device: str = "cpu") -> Agent:
         layers = [(tensors[f"{index}.weight"], tensors[f"{index}.bias"]) for index in range(header.layers)]
         lstm = (tensors["lstm.weight"], tensors["lstm.bias"]) if "lstm.weight" in tensors else None
         policy = Policy(layers, header.activation, header.head, interface.actions.classes, lstm)
-        agent = Agent(interface, encoders, policy)
-    except KeyError as error:
+        agent = Agent(interface, encoders, policy, finished=True)
+    except (KeyError, RuntimeError, IndexError) as error:
         raise mismatch from error
     if policy.input_size != agent.policy_input.size:
         raise mismatch

@@ -8,7 +8,6 @@ import onnx
 import torch
 from torch import Tensor, nn
 
-from ...ae.models import Autoencoder
 from ...ae.outside.module import ModuleNetwork
 from ...ae.outside.onnx_graph import INPUT, OUTPUT, OnnxGraph, trace
 from ...ae.prepare import Prepare
@@ -39,10 +38,6 @@ def build(step: Step, name: str, metadata: Mapping[str, str]) -> bytes:
         if isinstance(module, Prepare):
             module.resize = PortableResize(module.spec)
             module.low, module.span = _scalar_if_even(module.low), _scalar_if_even(module.span)
-        elif isinstance(module, Autoencoder):
-            # The first layer can divide by the contrast at no cost.
-            next(module.stem.parameters()).div_(module.contrast)
-            module.contrast.fill_(1)
         elif isinstance(module, ModuleNetwork) and isinstance(module.body, OnnxGraph):
             stored.append(onnx.load_model_from_string(module.body.graph))
             module.body = _Placeholder(len(stored) - 1, module.architecture.latent_dim)

@@ -76,7 +76,7 @@ def export(
         stack.enter_context(locked(out))
         sources: list[Source] = [stack.enter_context(open_frames(dataset))] if dataset else []
         if env:
-            chosen = resolve(env, config, {"preset": not (stored and stored.id), **(settings or {})}, stored)
+            chosen = resolve(env, config, {"preset": False, **(settings or {})}, stored)
             sources.append(pool := stack.enter_context(EnvPool(chosen.env, 1)))
             hz = hz or pool.fps
         stack.enter_context(torch_threads(1))
