@@ -31,7 +31,7 @@ with tempfile.TemporaryDirectory() as name:
 
 
 def million_goals():
-    """The replay of `run latentpilot/ImageGoal-v0 --her`: 32 latents, their change, an action, the gap and two goals."""
+    """As for ImageGoal with --her: 32 latents, their change, an action, the gap and two goals."""
     width, envs, before = 2 * 32 + 2 + 3 * 32, 1000, psutil.Process().memory_info().rss
     hindsight = Hindsight(32, None, keeps_infos=False, gap=True)
     replay = GoalReplay(10**6, spaces.Box(-1, 1, (width,)), spaces.Box(-1, 1, (2,)), "cpu", envs, 0.9, hindsight)
@@ -43,6 +43,4 @@ def million_goals():
     return (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before) / 1e6
 
 
-print(
-    f"A full replay of a million transitions with pictured goals, at its peak in a checkpoint: {million_goals():.0f} MB"
-)
+print(f"A million transitions with pictured goals, at the peak of a checkpoint: {million_goals():.0f} MB")
