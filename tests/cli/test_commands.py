@@ -56,7 +56,7 @@ def test_a_terminal_gets_a_bar(tmp_path, reach):
 
 
 @pytest.mark.parametrize(
-    "name", ["run", "collect", "import", "train-ae", "train-agent", "evaluate", "inspect", "doctor"]
+    "name", ["run", "collect", "import", "train-ae", "train-agent", "evaluate", "inspect", "doctor", "export"]
 )
 def test_help_has_examples(name):
     assert f"latentpilot {name} " in invoke(name, "--help").stdout.partition("Examples:")[2]
