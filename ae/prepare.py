@@ -1,5 +1,7 @@
 """From a camera's raw frames to a network's input, and back."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -36,6 +38,10 @@ class Prepare(nn.Module):
         self._window = (slice(None), slice(top, top + height), slice(left, left + width)) if any(spec.crop) else None
         self._size = None if spec.seen == spec.cropped else spec.seen
         self._has_depth = bool(spec.depths)
+        # In uint8 this is seven times as fast as in float.
+        self.resize: Callable[[Tensor], Tensor] = partial(
+            F.interpolate, size=spec.seen, mode="bilinear", antialias=True
+        )
         low, high = (torch.tensor(bound).view(-1, 1, 1) for bound in (spec.low, spec.high))
         self.register_buffer("low", low, persistent=False)
         self.register_buffer("span", torch.where(high > low, high - low, 1), persistent=False)
@@ -52,10 +58,7 @@ class Prepare(nn.Module):
         return self._resize(images)
 
     def _resize(self, images: Tensor) -> Tensor:
-        if self._size is None:
-            return images
-        # In uint8 this is seven times as fast as in float.
-        return F.interpolate(images, self._size, mode="bilinear", antialias=True)
+        return self.resize(images) if self._size else images
 
     def _shrink_readings(self, images: Tensor) -> Tensor:
         """Average over the pixels that have a reading, so that holes do not drag their neighbours nearer."""

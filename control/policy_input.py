@@ -53,15 +53,13 @@ class PolicyInput(nn.Module):
             # Latents of two encoders cannot be compared, so one serves both goals.
             encoder = encoders[ACHIEVED if key in self._goals else key]
             self.encoders[key] = next((other for other in self.encoders.values() if _same(other, encoder)), encoder)
-        self._cameras_of = {
-            one: [k for k, own in self.encoders.items() if own is one] for one in self.encoders.values()
-        }
-        self._registered = nn.ModuleList(self._cameras_of)
-        self._watched = [key for key in schema.cameras if key not in self._goals] or [ACHIEVED]
+        self._registered = nn.ModuleList(dict.fromkeys(self.encoders.values()))
+        self._served = [[key for key, own in self.encoders.items() if own is each] for each in self._registered]
+        self.watched = [key for key in schema.cameras if key not in self._goals] or [ACHIEVED]
         self._action = Numbers(action_space)
         self.numbers = {key: Numbers.of(sensor) for key, sensor in schema.sensors.items()}
         self._sensors = nn.ModuleList(self.numbers.values())
-        motion = [value for key in self._watched for value in self.encoders[key].info.statistics.motion]
+        motion = [value for key in self.watched for value in self.encoders[key].info.statistics.motion]
         self.register_buffer("motion", torch.tensor(motion))
         self.action_shape = action_space.shape or ()
         sizes = {key: e.latent_dim for key, e in self.encoders.items()} | {k: n.size for k, n in self.numbers.items()}
@@ -73,7 +71,7 @@ class PolicyInput(nn.Module):
         self.size = len(sources)
         self.to(next(iter(self.encoders.values())).mean.device)
         # Now, so that no step has to wait for it.
-        for encoder in self._cameras_of:
+        for encoder in self.encoders.values():
             quick(encoder)
 
     def initial_state(self, count: int) -> Tensor:
@@ -97,7 +95,8 @@ class PolicyInput(nn.Module):
     def see(self, observation: Mapping[str, Tensor], quickly: bool = False) -> dict[str, Tensor]:
         """Each part as rows of numbers. Cameras that share an encoder go through it in one batch."""
         seen = {key: numbers(observation[key]) for key, numbers in self.numbers.items()}
-        for encoder, keys in self._cameras_of.items():
+        for keys in self._served:
+            encoder = self.encoders[keys[0]]
             frames = torch.cat([observation[key] for key in keys]) if len(keys) > 1 else observation[keys[0]]
             latents = quick(encoder)(frames) if quickly else encoder(frames)
             seen |= zip(keys, latents.chunk(len(keys)) if len(keys) > 1 else [latents], strict=True)
@@ -105,7 +104,7 @@ class PolicyInput(nn.Module):
 
     def latent(self, seen: Mapping[str, Tensor]) -> Tensor:
         """The latents that have a history."""
-        return torch.cat([seen[key] for key in self._watched], 1)
+        return torch.cat([seen[key] for key in self.watched], 1)
 
     def combine(
         self, seen: Mapping[str, Tensor], last_action: Tensor, state: Tensor, reset: Tensor
