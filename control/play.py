@@ -46,7 +46,8 @@ def play(
 
     def start_next(worker: int) -> None:
         playing.pop(worker, None)
-        if entry := next(upcoming, None):
+        # A reset may move a real env, so none follows Ctrl-C.
+        if not stop_requested() and (entry := next(upcoming, None)):
             playing[worker], decisions[worker] = entry[0], 0
             pilots[worker].reset()
             pool.reset(worker, entry[1], training=False)
@@ -71,6 +72,7 @@ def play(
                 assert choice is not None
                 decisions[worker] += 1
                 pool.step(worker, choice)
+    pool.rest()
     # Taking every finished episode would favour the short ones.
     unbroken = next((number for number in range(len(seeds)) if number not in finished), len(seeds))
     return [finished[number] for number in range(unbroken)]

@@ -2,18 +2,21 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from numpy.typing import ArrayLike
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
 
 from .budget import Budget, stop_gently, stop_requested
 from .dataset import Dataset
+from .envs.guard import Timing
 from .envs.pool import EnvPool, env_seeds
 from .envs.worker import View
 from .errors import LatentpilotError
-from .explore import Actor, Explorer
+from .explore import Actor, explorer_for
 from .files import OutputFolder, PathLike
 from .progress import Progress
 from .resources import check_disk
@@ -31,6 +34,7 @@ class Collected:
     env_steps: int
     seconds: float
     interrupted: bool
+    timing: Timing | None = None
 
 
 @stop_gently()
@@ -44,8 +48,9 @@ def record(
     seed: int = 0,
     append: bool = False,
     force: bool = False,
+    until: Callable[[], bool] = bool,
 ) -> Collected:
-    """Record `frames` frames, or as many as `seconds` allow. Without `actors`, one per worker, it explores."""
+    """Record `frames` frames, unless `seconds` or `until` end it. Without `actors`, one per worker, it explores."""
     budget, steps_before = Budget(frames, seconds), pool.env_steps
     if append:
         DATASET_FILES.settle(Path(out))
@@ -58,22 +63,24 @@ def record(
         earlier.check_cameras(pool.schema.cameras, pool.recipe.id)
         # Otherwise the same seed would record the same episodes again.
         seed += len(earlier) << 32
-        folder, writer = Path(out), _fill(pool, Path(out), budget, actors, seed)
+        folder, writer = Path(out), _fill(pool, Path(out), budget, actors, seed, until)
     else:
         with OutputFolder(out, DATASET_FILES, force) as output:
-            writer = _fill(pool, output.path, budget, actors, seed)
+            writer = _fill(pool, output.path, budget, actors, seed, until)
         folder = output.path
     steps = pool.env_steps - steps_before
-    return Collected(folder, writer.frames, writer.episodes, steps, budget.elapsed, stop_requested())
+    return Collected(folder, writer.frames, writer.episodes, steps, budget.elapsed, stop_requested(), pool.timing)
 
 
-def _fill(pool: EnvPool, folder: Path, budget: Budget, actors: Sequence[Actor] | None, seed: int) -> DatasetWriter:
+def _fill(
+    pool: EnvPool, folder: Path, budget: Budget, actors: Sequence[Actor] | None, seed: int, until: Callable[[], bool]
+) -> DatasetWriter:
     seeds = env_seeds(seed, "collect", len(pool))
-    actors = actors or [Explorer(pool.actions, env_seed + 1) for env_seed in seeds]
+    actors = actors or [explorer_for(pool.actions, pool.recipe, env_seed + 1) for env_seed in seeds]
     numbers = itertools.count()
     episodes = [next(numbers) for _ in seeds]
     # A frame is written once its reward is known.
-    waiting: dict[int, tuple[View, ArrayLike]] = {}
+    waiting: dict[int, tuple[View, NDArray[Any]]] = {}
     for index, env_seed in enumerate(seeds):
         actors[index].reset()
         pool.reset(index, env_seed, training=True, with_state=True)
@@ -100,18 +107,20 @@ def _fill(pool: EnvPool, folder: Path, budget: Budget, actors: Sequence[Actor] |
             choice = actors[index].act(view.observation)
             pool.step(index, choice)
             if index in waiting:
-                before, action = waiting[index]
+                before, chosen = waiting[index]
+                action = outcome.applied.action if outcome.applied else pool.actions.to_env(chosen)
                 write(episodes[index], before, action=action, reward=outcome.reward, terminal=False)
             if last:
                 write(episodes[index], last, terminal=outcome.terminated)
                 episodes[index] = next(numbers)
-            waiting[index] = view, pool.actions.to_env(choice)
+            waiting[index] = view, np.array(choice)
             progress.update(budget.used(writer.frames), f"{writer.frames:,} frames, {writer.episodes:,} episodes")
             # However little time there is, an encoder needs one frame to learn from and one to check on.
-            if writer.frames >= min(2, budget.steps) and budget.over(writer.frames):
+            if writer.frames >= min(2, budget.steps) and (budget.over(writer.frames) or until()):
                 break
-    for index in range(len(pool)):
-        pool.receive(index)
+        for index in range(len(pool)):
+            pool.receive(index)
+        pool.rest()
     return writer
 
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from ...data.budget import Budget
 from ...data.envs.checks import examine
 from ...data.envs.faults import Fault
+from ...data.envs.guard import Timing
 from ...data.envs.pool import EnvPool
 from ...data.files import PathLike
 from ..resolve import Overrides, resolve
@@ -22,6 +23,7 @@ class Diagnosis:
     notes: list[str]
     env_steps: int
     seconds: float
+    timing: Timing | None = None
 
 
 def doctor(
@@ -48,4 +50,4 @@ def doctor(
         from ...ae.fit import misfits
 
         found.faults.extend(misfits(encoder, pool.schema.cameras, found.frames, env, device))
-    return Diagnosis(found.faults, found.notes, pool.env_steps, budget.elapsed)
+    return Diagnosis(found.faults, found.notes, pool.env_steps, budget.elapsed, pool.timing)

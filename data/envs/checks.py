@@ -46,6 +46,7 @@ def check_start(pool: EnvPool, seed: int) -> None:
         return [fault for fault in trial.faults.values() if fault.fatal]
 
     trial.play(lambda: healthy() or bool(caught()), Budget(seconds=_SUSPICIOUS_SECONDS))
+    pool.rest()
     dead = [] if healthy() or stop_requested() else list(_dead_cameras(trial).values())
     if fatal := caught() or [fault for fault in dead if fault.fatal]:
         raise LatentpilotError(
@@ -62,6 +63,7 @@ def examine(pool: EnvPool, seed: int) -> Findings:
     watched = {key: camera for key, camera in trial.cameras.items() if DESIRED not in key.split("/")}
     try:
         trial.play(lambda: budget.elapsed > _USUAL_SECONDS and all(c.moves for c in watched.values()), budget)
+        pool.rest()
         found.faults.extend(trial.faults.values())
         dead, cut_short = _dead_cameras(trial), any(fault.fatal for fault in found.faults)
         for key, camera in trial.cameras.items():
@@ -71,8 +73,10 @@ def examine(pool: EnvPool, seed: int) -> Findings:
                 found.faults.append(fault)
             elif len(camera.sample):
                 found.frames[key] = camera.sample
+        if pool.recipe.realtime:
+            found.notes.append("Actions were not tested: that takes replays from a seed, which real time rules out.")
         # Behind a broken camera, actions would be blamed for what it hides.
-        if found.frames.keys() == trial.cameras.keys() and not cut_short:
+        elif found.frames.keys() == trial.cameras.keys() and not cut_short:
             _try_actions(pool, trial, found)
     except FaultError as error:
         found.faults.append(error.fault)

@@ -17,6 +17,8 @@ from .actions import ActionMap, map_actions
 from .declared import breaches
 from .faults import Fault, FaultError
 from .goal_reward import GoalReward, pack_info, unpack_info
+from .guard import Applied, Guard
+from .limit import hands_off
 from .recipe import Recipe
 
 
@@ -52,13 +54,16 @@ class Outcome(NamedTuple):
     terminated: bool = False
     episode: Episode | None = None
     info: bytes | None = None
+    # In real time, where the action may differ from the one that was chosen.
+    applied: Applied | None = None
 
 
 class Player:
-    """One env behind the interface that collection, training and evaluation share."""
+    """One env behind the interface that collection, training and evaluation share. A real one has a `guard`."""
 
-    def __init__(self, env: gym.Env[Any, Any], recipe: Recipe) -> None:
-        self.env = env
+    def __init__(self, env: gym.Env[Any, Any], recipe: Recipe, guard: Guard | None = None) -> None:
+        self.env, self._guard = env, guard
+        self._reset, self._step = (guard.reset, guard.step) if guard else (env.reset, self._plain_step)
         self._recipe = recipe
         self._actions = map_actions(env.action_space, recipe)
         self._schema = infer_schema(env.observation_space, recipe, self._sample_info, self._sample_frame)
@@ -70,12 +75,18 @@ class Player:
         self.with_info = False
         self._drawing = _Drawing(env, recipe.draw_method) if recipe.draw_method and recipe.repeat > 1 else None
 
+    def _plain_step(self, choice: NDArray[Any]) -> tuple[Any, ...]:
+        # Each step gets its own array, as some envs scale the action in place.
+        return self.env.step(self._actions.to_env(choice))
+
     def _sample_info(self) -> dict[str, Any]:
-        _, info = self.env.reset(seed=0)
-        return info | self.env.step(self._actions.to_env(np.zeros(self._actions.axes)))[4]
+        _, info = self._reset(seed=0)
+        if self._guard and self._guard.neutral is None:
+            return info
+        return info | self._step(hands_off(self._actions) if self._guard else np.zeros(self._actions.axes))[4]
 
     def _sample_frame(self) -> NDArray[Any] | None:
-        self.env.reset(seed=0)
+        self._reset(seed=0)
         return self._render()
 
     def _render(self) -> NDArray[Any] | None:
@@ -90,12 +101,12 @@ class Player:
         while isinstance(layer, gym.Wrapper):
             limit = layer._max_episode_steps if isinstance(layer, TimeLimit) else limit
             layer = layer.env
-        fps = float(self.env.metadata.get("render_fps") or 30)
+        fps = float((self._guard and self._recipe.hz) or self.env.metadata.get("render_fps") or 30)
         return Description(self._schema, self._actions, limit, fps, self.env.has_wrapper_attr("compute_reward"))
 
     def reset(self, seed: int | None, training: bool) -> None:
         self.training = training
-        self._raw, self._info = self.env.reset(seed=seed)
+        self._raw, self._info = self._reset(seed=seed)
         self._paid: float | None = None
         self._return, self._length, self._unrewarded = 0.0, 0, 0
 
@@ -104,13 +115,15 @@ class Player:
         total, steps, terminated, truncated, info = 0.0, 0, False, False, {}
         while steps < recipe.repeat and not (terminated or truncated):
             steps += 1
-            # Each step gets its own array, as some envs scale the action in place.
-            step = partial(self.env.step, self._actions.to_env(choice))
+            step = partial(self._step, choice)
             result = self._drawing.skip(step) if self._drawing and steps < recipe.repeat else step()
             self._raw, reward, terminated, truncated, info = result
             self._info, self._paid = info, (reward := float(np.asarray(reward).item()))
             total += reward
             self._return += reward
+            if self._guard and np.isfinite(choice).all():
+                # A decision is one action, however far that was from the wish.
+                choice = self._guard.choice
         if not math.isfinite(total):
             problem = f"{recipe.id} gave a reward of {total}."
             fix = "Nothing can be learned until it is finite: look for a division by zero or a diverging simulation."
@@ -119,11 +132,12 @@ class Player:
         self._unrewarded = 0 if total > 0 else self._unrewarded + 1
         ended = terminated or truncated or (self.training and 0 < recipe.patience <= self._unrewarded)
         packed = pack_info(info) if self.with_info else None
+        applied = self._guard.take_applied() if self._guard else None
         if not ended:
-            return Outcome(total, steps, info=packed)
+            return Outcome(total, steps, info=packed, applied=applied)
         success = bool(info["is_success"]) if "is_success" in info else None
         terminal = bool(terminated) and not (self.training and recipe.endless)
-        return Outcome(total, steps, terminal, Episode(self._return, self._length, success), packed)
+        return Outcome(total, steps, terminal, Episode(self._return, self._length, success), packed, applied)
 
     def observe(self) -> Observation:
         """The agent's inputs. Behind a rendered frame, the env's state is among them only if it was asked for."""

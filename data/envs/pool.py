@@ -19,16 +19,19 @@ import numpy as np
 import psutil
 from numpy.typing import NDArray
 
+from ..budget import stop_requested
 from ..cores import default_workers
 from ..errors import LatentpilotError
 from ..schema import Observation
 from .faults import Fault, FaultError
+from .guard import Timing, stall_seconds
+from .limit import check_realtime, hands_off
 from .make import registered_spec
-from .player import Description
+from .player import Description, Outcome
 from .recipe import Recipe
 from .worker import Reply, map_frames, serve
 
-_START_SECONDS = 120.0
+START_SECONDS = 120.0
 _CLOSE_SECONDS = 3.0
 _PURPOSES = ("collect", "train", "select", "check")
 
@@ -39,8 +42,13 @@ def env_seeds(seed: int, purpose: Literal["collect", "train", "select", "check"]
     return rng.integers(2**30, 2**31, count).tolist()
 
 
+def forwarded(error: str | Fault) -> LatentpilotError:
+    """A worker's error, to be raised here."""
+    return FaultError(error) if isinstance(error, Fault) else LatentpilotError(error)
+
+
 @contextmanager
-def _light_children() -> Iterator[None]:
+def light_children() -> Iterator[None]:
     """Spawn workers that neither rerun the user's script nor start thread pools of their own."""
     limits = [name for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "LP_NUM_THREADS") if name not in os.environ]
     main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
@@ -64,10 +72,16 @@ class EnvPool:
     """Copies of one env. Send a worker `reset` or `step`, do other work, then `receive` its reply.
 
     The frames in a reply are shared memory, valid until that worker's next command. Use it in a `with` block.
+    In real time there is one worker, whatever is asked for, seeds are dropped, and `timing` counts the late steps.
     """
 
     def __init__(self, recipe: Recipe, workers: int | None = None) -> None:
+        if recipe.realtime:
+            check_realtime(recipe)
         self.recipe = recipe
+        self.timing = Timing() if recipe.realtime else None
+        # A real env is given time to finish its reset and to shut down, unless it has hung.
+        self._grace = recipe.timeout if recipe.realtime else 0.0
         self.env_steps = self.episodes = 0
         self._pipes: list[Any] = []
         self._processes: list[Any] = []
@@ -77,7 +91,7 @@ class EnvPool:
         # Python waits for its children at exit, and they wait for their pipes to close.
         atexit.register(self.close)
         try:
-            self._start(workers or default_workers())
+            self._start(1 if recipe.realtime else workers or default_workers())
         except BaseException:
             self.close()
             raise
@@ -85,7 +99,7 @@ class EnvPool:
     def _start(self, workers: int) -> None:
         context = multiprocessing.get_context("spawn")
         spec = cloudpickle.dumps(registered_spec(self.recipe.id))
-        with _light_children():
+        with light_children():
             for _ in range(workers):
                 ours, theirs = context.Pipe()
                 process = context.Process(target=serve, args=(theirs, self.recipe, spec))
@@ -93,11 +107,13 @@ class EnvPool:
                 theirs.close()
                 self._pipes.append(ours)
                 self._processes.append(process)
-        timeout = max(_START_SECONDS, self.recipe.timeout)
+        timeout = max(START_SECONDS, self.recipe.timeout)
         descriptions: list[Description] = [self._answer(index, timeout) for index in range(workers)]
         self.schema, self.actions, self.time_limit, self.fps, self.computes_reward = descriptions[0]
+        if self.recipe.realtime:
+            self._slots.append([{}, {}])
         # A file, not /dev/shm, which containers keep small. The system serves both from the same page cache.
-        for index in range(workers):
+        for index in range(len(self._slots), workers):
             path = os.path.join(self._folder.name, str(index))
             open(path, "xb").close()
             self._slots.append(map_frames(path, self.schema))
@@ -122,16 +138,39 @@ class EnvPool:
         self._send(index, "reset", seed, training, with_state, with_info)
 
     def step(self, index: int, choice: NDArray[Any]) -> None:
-        self._send(index, "step", choice)
+        # After Ctrl-C a stage may take a few more steps to finish, and a real env must not move in them.
+        self._send(index, "step", hands_off(self.actions) if self.recipe.realtime and stop_requested() else choice)
 
     def receive(self, index: int) -> Reply:
         reply: Reply = self._answer(index)
-        self.env_steps += reply.outcome.steps
-        self.episodes += reply.outcome.episode is not None
+        self.count(reply.outcome)
         for view, frames in zip((reply.view, reply.last), self._slots[index], strict=True):
             if view is not None:
                 view.observation.update(frames)
         return reply
+
+    def count(self, outcome: Outcome) -> None:
+        self.env_steps += outcome.steps
+        self.episodes += outcome.episode is not None
+        if self.timing and outcome.applied:
+            self.timing = self.timing.after(outcome.steps, outcome.applied)
+
+    def rest(self) -> None:
+        """Send a real env its neutral action now, as nobody will drive for a while."""
+        if self.recipe.realtime:
+            if self._pending:
+                self.receive(0)
+            self._send(0, "rest")
+            self._answer(0)
+
+    def guest_pipe(self) -> Any:
+        """A pipe through which another process can drive a real env. Closing the pool overrules it."""
+        self.rest()
+        ours, theirs = multiprocessing.Pipe()
+        with theirs:
+            self._send(0, "admit", theirs)
+            self._answer(0)
+        return ours
 
     def picture(self, index: int) -> NDArray[Any] | None:
         """The env's rendered picture, if it has one. No command may be pending."""
@@ -164,19 +203,24 @@ class EnvPool:
         self._pending.add(index)
 
     def _answer(self, index: int, timeout: float | None = None) -> Any:
-        timeout = timeout or self.recipe.timeout
         try:
-            if not self._pipes[index].poll(timeout):
-                raise self._hung(timeout)
-            error, result = self._pipes[index].recv()
+            error, result = self.listen(self._pipes[index], timeout)
         except (EOFError, OSError):
             raise self._died(index) from None
         self._pending.discard(index)
         if error is not None:
-            raise FaultError(error) if isinstance(error, Fault) else LatentpilotError(error)
+            raise forwarded(error)
         return result
 
+    def listen(self, pipe: Any, timeout: float | None = None) -> Any:
+        """The next message that depends on the env, which has only so long for it."""
+        timeout = timeout or self.recipe.timeout
+        if not pipe.poll(timeout):
+            raise self._hung(timeout)
+        return pipe.recv()
+
     def _hung(self, seconds: float) -> LatentpilotError:
+        self._grace = 0.0
         return LatentpilotError(
             f"{self.recipe.id} did not answer within {seconds:g} s. If it is that slow: --set env.timeout=SECONDS"
         )
@@ -193,15 +237,23 @@ class EnvPool:
             with suppress(OSError):
                 pipe.close()
         deadline = time.monotonic() + _CLOSE_SECONDS
+        if self.recipe.realtime:
+            self._let_it_stop(deadline + stall_seconds(self.recipe))
         try:
             for process in self._processes:
-                process.join(max(0, deadline - time.monotonic()))
+                process.join(max(0, deadline + self._grace - time.monotonic()))
         finally:
             for process in self._processes:
                 process.kill()
                 process.join()
             self._slots.clear()
             self._folder.cleanup()
+
+    def _let_it_stop(self, deadline: float) -> None:
+        """No number of Ctrl-Cs may kill the worker before it has sent the neutral action."""
+        while any(process.is_alive() for process in self._processes) and time.monotonic() < deadline:
+            with suppress(KeyboardInterrupt):
+                self._processes[0].join(max(0, deadline - time.monotonic()))
 
     def __enter__(self) -> "EnvPool":
         return self

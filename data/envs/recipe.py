@@ -1,9 +1,12 @@
 """An env and the way that it is played, as data."""
 
-from typing import Any
+from typing import Any, Literal
 
 from ..spec import Layout
-from ..stored import Count, Natural, Positive, Record
+from ..stored import Count, Natural, NonNegative, Positive, Record
+
+# They only say when to give up, so a resumed run may change them.
+TIMEOUTS = "timeout", "stall_seconds", "frozen_seconds"
 
 
 class Recipe(Record, frozen=True):
@@ -37,3 +40,15 @@ class Recipe(Record, frozen=True):
     patience: Natural = 0
     # In training only: count every end as a time-out, for tasks in which finishing should not look like dying.
     endless: bool = False
+    # One env that runs by the wall clock, and cannot be copied, paused or reseeded. The rest applies only then.
+    realtime: bool = False
+    hz: Positive | None = None
+    # The env's action that leaves it at rest, or "hold" to repeat the last one.
+    neutral: tuple[float, ...] | Literal["hold"] | None = None
+    # With "hold": the action that keeps the env where a reset leaves it.
+    home: tuple[float, ...] | None = None
+    # The most that the env's action changes in a step, in its own units: for all of its values, or for each.
+    max_change: Positive | tuple[Positive, ...] | None = None
+    # How long an action stays in force without a successor, and how long a picture may stay the same (0: for ever).
+    stall_seconds: Positive | None = None
+    frozen_seconds: NonNegative = 1.0

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from ..budget import Budget
-from ..explore import Explorer
+from ..explore import explorer_for
 from ..schema import Observation
 from .camera_log import CameraLog
 from .faults import Fault, FaultError
@@ -44,12 +44,14 @@ class Trace(NamedTuple):
 
 def wander(pool: EnvPool, seed: int, decisions: int, variant: int = 0) -> Iterator[Moment]:
     """Explore from a seeded reset. Another `variant` takes other actions. No command is pending between moments."""
-    explorer = Explorer(pool.actions, seed + 1 + variant)
+    explorer = explorer_for(pool.actions, pool.recipe, seed + 1 + variant)
     pool.reset(0, seed, training=True)
     view = pool.receive(0).view
     yield Moment(view.observation, 0.0, True)
+    last = None
     for count in range(decisions):
-        if count % _EXPLORER_DECISIONS == 0:
+        # In real time, a fresh start in the middle of an episode would be a jerk.
+        if last if pool.recipe.realtime else count % _EXPLORER_DECISIONS == 0:
             explorer.reset()
         pool.step(0, explorer.act(view.observation))
         view, outcome, last = pool.receive(0)

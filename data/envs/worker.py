@@ -1,10 +1,16 @@
-"""The process that owns one env. Frames leave through shared memory, everything else through a pipe."""
+"""The process that owns one env. Frames leave through shared memory, everything else through a pipe.
 
+A real env's frames take the pipe too, so that a second process can drive it through a pipe of its own.
+"""
+
+import multiprocessing
 import os
 import pickle
 import signal
+import threading
+import time
 import traceback
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +20,7 @@ from ..cores import keep_freed_memory
 from ..errors import LatentpilotError
 from ..schema import Observation, Schema
 from .faults import Fault, FaultError
+from .guard import Guard
 from .make import allow_headless, make_env
 from .player import Outcome, Player
 from .recipe import Recipe
@@ -42,13 +49,28 @@ def map_frames(path: str, schema: Schema) -> list[Observation]:
 
 
 class _Server:
-    def __init__(self, recipe: Recipe, spec: bytes) -> None:
+    def __init__(self, recipe: Recipe, spec: bytes, cleanup: ExitStack) -> None:
         self._id = recipe.id
         # The spec comes from our own parent process, never from a file. Reading it may import the env's package.
         allow_headless()
-        self.player = Player(make_env(recipe, pickle.loads(spec)), recipe)
+        env = make_env(recipe, pickle.loads(spec))
+        cleanup.callback(env.close)
+        self.guard = Guard(env, recipe) if recipe.realtime else None
+        if self.guard:
+            cleanup.callback(self.guard.close)
+        self.player = Player(env, recipe, self.guard)
         self.description = self.player.describe()
         self._with_state = False
+        self.guests: list[Any] = []
+        cameras = self.description.schema.cameras.items()
+        self._slots = [{key: np.empty(spec.shape, spec.dtype) for key, spec in cameras} for _ in range(2)]
+
+    def admit(self, pipe: Any) -> None:
+        self.guests.append(pipe)
+
+    def rest(self) -> None:
+        if self.guard:
+            self.guard.rest()
 
     def attach(self, path: str) -> None:
         self._slots = map_frames(path, self.description.schema)
@@ -63,7 +85,10 @@ class _Server:
         if outcome.episode and self.player.training:
             last = self._publish(1)
             self.player.reset(None, training=True)
-        return Reply(self._publish(0), outcome, last)
+        reply = Reply(self._publish(0), outcome, last)
+        if outcome.episode and not last:
+            self.rest()
+        return reply
 
     def picture(self) -> NDArray[Any] | None:
         return self.player.picture()
@@ -86,39 +111,73 @@ class _Server:
                 kind = "dtype" if frame.shape == shared.shape else "shape"
                 raise FaultError(Fault(kind, problem, "Make its observation_space match its frames.", fatal=True))
             np.copyto(shared, frame)
+        if self.guard:
+            self.guard.see(self._slots[slot].values())
+            observation |= self._slots[slot]
         # Copied, because an env may reuse these arrays when it restarts.
         parts = observation, self.player.state() if self._with_state else {}
         return View(*({key: value.copy() for key, value in part.items()} for part in parts))
 
 
-def serve(pipe: Any, recipe: Recipe, spec: bytes) -> None:
-    """Answer (method, arguments) with (error, result) until the pipe closes."""
-    # The parent decides what a signal means, and then closes the pipe.
+def leave_signals_to_parent() -> None:
+    """The parent decides what a signal means, and then closes the pipe."""
     for name in ("SIGINT", "SIGHUP", "SIGTERM"):
         if hasattr(signal, name):
             signal.signal(getattr(signal, name), signal.SIG_IGN)
+
+
+def serve(pipe: Any, recipe: Recipe, spec: bytes) -> None:
+    """Answer (method, arguments) with (error, result) until the pipe closes."""
+    leave_signals_to_parent()
     # What an env prints must not mix with a command's JSON.
     os.dup2(2, 1)
-    if hasattr(os, "nice"):
+    if recipe.realtime:
+        _outlive_parent(recipe.timeout)
+    elif hasattr(os, "nice"):
         # The learner is the serial part, so it goes first.
         os.nice(5)
     keep_freed_memory()
-    server = None
-    with suppress(EOFError, OSError):
+    with ExitStack() as cleanup, suppress(EOFError, OSError):
         try:
-            server = _Server(recipe, spec)
-            answer = None, server.description
+            server = _Server(recipe, spec, cleanup)
         except Exception as error:
-            answer = _explain(error, recipe), None
+            pipe.send((_explain(error, recipe), None))
+            return
+        pipe.send((None, server.description))
         while True:
-            pipe.send(answer)
-            method, arguments = pipe.recv()
+            ready = server.guard.wait([pipe, *server.guests]) if server.guard else [pipe]
+            if pipe in ready:
+                _answer(pipe, server, recipe)
+                continue
             try:
-                answer = None, getattr(server, method)(*arguments)
-            except Exception as error:
-                answer = _explain(error, recipe), None
-    if server is not None:
-        server.player.env.close()
+                _answer(ready[0], server, recipe)
+            except (EOFError, OSError):
+                server.rest()
+                server.guests.remove(ready[0])
+
+
+def _answer(pipe: Any, server: _Server, recipe: Recipe) -> None:
+    method, arguments = pipe.recv()
+    try:
+        answer = None, getattr(server, method)(*arguments)
+    except Exception as error:
+        server.rest()
+        answer = _explain(error, recipe), None
+    pipe.send(answer)
+
+
+def _outlive_parent(seconds: float) -> None:
+    """Stay to stop the env when the command is suspended or killed, but do not hold a stuck one for ever."""
+    if hasattr(os, "setsid"):
+        os.setsid()
+
+    def follow() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            time.sleep(seconds)
+            os._exit(1)
+
+    threading.Thread(target=follow, daemon=True).start()
 
 
 def _explain(error: Exception, recipe: Recipe) -> str | Fault:
