@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from ..ae.device import torch_threads
 from ..ae.encoder import Encoder
 from ..data.envs.actions import ActionMap
+from ..data.envs.limit import Limit
 from ..data.envs.pool import EnvPool
 from ..data.envs.recipe import Recipe
 from ..data.errors import LatentpilotError
@@ -81,10 +82,17 @@ class Pilot:
         self._state = self._input.initial_state(1)
         self._choice = np.zeros((1, agent.interface.actions.axes), np.float32)
         self._fresh = np.ones(1, bool)
+        self._limit = Limit(self._own, agent.interface.recipe) if agent.interface.recipe.realtime else None
         self.reset()
 
     def reset(self) -> None:
         self._fresh[0], self._memory = True, self._policy.initial_memory(1)
+        if self._limit:
+            self._limit.reset()
+
+    def follow(self, choice: NDArray[Any]) -> None:
+        """Note that this choice was applied in place of the latest."""
+        self._choice = choice[None]
 
     def act(self, observation: Observation) -> NDArray[Any]:
         batch = {key: value[None] for key, value in observation.items()}
@@ -94,6 +102,8 @@ class Pilot:
             self.inputs = inputs.cpu()
             choice, self._memory = self._policy(self.inputs, self._memory)
         self._choice, self._fresh[0] = choice.numpy(), False
+        if self._limit:
+            self.follow(self._limit(self._choice))
         if self._other:
             return self._other.from_env(np.array([self._own.to_env(self._choice)]))[0]
         return self._choice[0]
