@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Mapping
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
 import numpy as np
 from gymnasium import spaces
@@ -17,6 +17,16 @@ from ..data.schema import Observation
 from .goals import PACKED_INFO
 
 
+class Source(Protocol):
+    """Where steps come from: the pool, or in real time the process that drives it."""
+
+    def reset(self, index: int, seed: int, training: bool, with_state: bool = ..., with_info: bool = ...) -> None: ...
+
+    def step(self, index: int, choice: NDArray[Any]) -> None: ...
+
+    def receive(self, index: int) -> Reply: ...
+
+
 class PoolVecEnv(VecEnv):
     """Training episodes from a borrowed pool. It counts the env's own steps, and lists the finished episodes.
 
@@ -25,6 +35,7 @@ class PoolVecEnv(VecEnv):
 
     def __init__(self, pool: EnvPool, seed: int, with_info: bool = False) -> None:
         self.pool, self._with_info = pool, with_info
+        self.source: Source = pool
         self.env_steps = self.resets = 0
         self.waiting_seconds = 0.0
         self.episodes: list[tuple[int, Episode]] = []
@@ -54,18 +65,18 @@ class PoolVecEnv(VecEnv):
         self.resets += 1
         seeds = env_seeds(self._seed, "train", self.resets * self.num_envs)[-self.num_envs :]
         for index, seed in enumerate(seeds):
-            self.pool.reset(index, seed, training=True, with_info=self._with_info)
-        return _stack([self.pool.receive(index) for index in range(self.num_envs)])
+            self.source.reset(index, seed, training=True, with_info=self._with_info)
+        return _stack([self.source.receive(index) for index in range(self.num_envs)])
 
     def step_async(self, actions: NDArray[Any]) -> None:
         if not np.isfinite(actions).all():
             raise FloatingPointError("The policy chose an action that is not a number.")
         for index, action in enumerate(actions):
-            self.pool.step(index, action)
+            self.source.step(index, action)
 
     def step_wait(self) -> VecEnvStepReturn:
         start = time.perf_counter()
-        replies = [self.pool.receive(index) for index in range(self.num_envs)]
+        replies = [self.source.receive(index) for index in range(self.num_envs)]
         self.waiting_seconds += time.perf_counter() - start
         self.env_steps += sum(reply.outcome.steps for reply in replies)
         infos: list[dict[str, Any]] = [{PACKED_INFO: r.outcome.info} if self._with_info else {} for r in replies]
