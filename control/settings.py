@@ -22,6 +22,8 @@ class AgentSettings(Record, frozen=True):
     minutes: Positive | None = None
     history: Count = 2
     sde: bool = False
+    # In real time, the size of the smooth noise on continuous actions, which span -1..1.
+    realtime_noise: NonNegative = 0.5
     her: bool = False
     her_strategy: Strategy = "future"
     # Shares of each batch: with a relabelled goal, and from the demonstrations.

@@ -17,6 +17,7 @@ from ...data.errors import LatentpilotError, import_extra
 from ..policy import Policy
 from ..settings import A2cSettings, Algo, PpoSettings, ReplaySettings, Settings
 from .fast import FastDDPG, FastDQN, FastSAC, FastTD3
+from .following import following
 from .hindsight import Hindsight
 from .off_policy import OffPolicy
 from .ppo import FastPPO
@@ -37,9 +38,12 @@ def choose_algorithm(settings: Settings, actions: ActionMap, demos: bool = False
     """The algorithm that was asked for, or the first that can do the job."""
     agent = settings.agent
     needs = [(f"drive the {_ACTIONS[actions.kind]} of {settings.env.id}", _DRIVES[actions.kind])]
-    if agent.her or demos:
+    if settings.env.realtime and (agent.her or agent.sde):
+        raise LatentpilotError(f"{'--her' if agent.her else 'agent.sde'} cannot be used in real time.")
+    if agent.her or demos or settings.env.realtime:
         replayers = [algo for algo in get_args(Algo) if algo not in _ON_POLICY]
-        needs.append((f"learn from a replay, as {'--her' if agent.her else '--demos'} needs", tuple(replayers)))
+        option = "--her" if agent.her else "--demos" if demos else "--realtime"
+        needs.append((f"learn from a replay, as {option} needs", tuple(replayers)))
     if agent.sde:
         needs.append(("explore with gSDE, which takes continuous actions", _WITH_SDE * (actions.kind == "box")))
     able: list[Any] = [algo for algo in needs[0][1] if all(algo in algos for _, algos in needs)]
@@ -86,6 +90,7 @@ def build_model(
     else:
         kind, options = _off_policy(venv, settings, algo, section)
         options |= {"hindsight": hindsight, "n_steps": 1} if hindsight else {}
+    kind = following(kind, greedy_policy) if settings.env.realtime else kind
     return kind("MlpLstmPolicy" if algo == "recurrent-ppo" else "MlpPolicy", venv, seed=seed, device=device, **options)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from ...data.explore import Explorer
+from ...data.explore import explorer_for
 from ...data.schema import GOALS, Schema
 from ..pool_env import PoolVecEnv
 
@@ -36,7 +36,7 @@ def measure_sensors(env: PoolVecEnv, seed: int, most_steps: float) -> Schema:
     pool = env.pool
     if all(sensor.first_class is not None for sensor in pool.schema.sensors.values()):
         return pool.schema
-    explorers = [Explorer(pool.actions, seed + index) for index in range(len(pool))]
+    explorers = [explorer_for(pool.actions, pool.recipe, seed + index) for index in range(len(pool))]
     decisions = min(_DECISIONS, _MOST_OF_A_BUDGET * most_steps / pool.recipe.repeat)
     readings, observation = {key: [] for key in pool.schema.sensors}, env.reset()
     for count in range(max(2, int(decisions / len(pool)))):

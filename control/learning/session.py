@@ -32,6 +32,7 @@ from ..settings import Settings
 from .algorithms import choose_algorithm, end_episodes, greedy_policy
 from .checkpoint import is_finite, model_state, restore_model
 from .demos import fill_replay, watch
+from .feed import driven
 from .logs import Logs
 from .off_policy import OffPolicy
 from .pace import Pace
@@ -117,8 +118,10 @@ class Session(BaseCallback):
             Interval(self._settings.agent.checkpoint_seconds),
         )
         before, self.env.waiting_seconds = self._clocks(), 0.0
+        noise, seed = self._settings.agent.realtime_noise, self._algorithm.seed or 0
+        driver = driven(self.env, self._interface, self._folder / ENCODER, noise, seed)
         try:
-            with Progress("train-agent") as self._progress:
+            with driver, Progress("train-agent") as self._progress:
                 while not (self._finished or stop_requested()):
                     self._algorithm.learn(2**62, self, log_interval=None, reset_num_timesteps=False)  # pyright: ignore[reportArgumentType]
                     end_episodes(self._algorithm)
