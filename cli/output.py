@@ -80,6 +80,11 @@ def scores(result: Any) -> list[str]:
     return lines
 
 
+def _lateness(steps: int, late_steps: int, stalls: int) -> str:
+    share = late_steps / max(steps, 1)
+    return f"Real time: {late_steps:,} of {steps:,} steps were late ({share:.2%}). Stalls: {stalls:,}."
+
+
 def finish(result: Any, as_json: bool, lines: list[str], following: str | None = None) -> None:
     """Print the result: `lines`, every path in it, and the next command to run."""
     fields = asdict(result) | {"seconds": round(time.monotonic() - _STARTED, 2)}
@@ -87,9 +92,10 @@ def finish(result: Any, as_json: bool, lines: list[str], following: str | None =
         print(json.dumps(fields, default=str))
     else:
         stopped = ["Stopped early; the work so far is kept."] if fields.get("interrupted") else []
+        timing = [_lateness(**fields["timing"])] if fields.get("timing") else []
         wrote = [
             f"Wrote {name}: {path}" for name, path in fields.items() if isinstance(path, Path) and name != "folder"
         ]
-        print(*stopped, *lines, *wrote, *([f"Next: {following}"] if following else []), sep="\n")
+        print(*stopped, *lines, *timing, *wrote, *([f"Next: {following}"] if following else []), sep="\n")
     if fields.get("interrupted"):
         raise typer.Exit(_INTERRUPTED)

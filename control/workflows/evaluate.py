@@ -7,6 +7,7 @@ from statistics import fmean, pstdev
 
 from ...data.budget import Budget, stop_gently, stop_requested
 from ...data.cores import default_workers
+from ...data.envs.guard import Timing
 from ...data.envs.make import names_code
 from ...data.envs.player import success_rate
 from ...data.envs.pool import EnvPool
@@ -34,6 +35,7 @@ class Evaluation:
     video: Path | None
     seconds: float
     interrupted: bool
+    timing: Timing | None = None
 
 
 @stop_gently()
@@ -94,4 +96,5 @@ def evaluate_on(
         video=path,
         seconds=budget.elapsed,
         interrupted=stop_requested(),
+        timing=pool.timing,
     )

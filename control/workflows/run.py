@@ -17,6 +17,7 @@ from ...data.budget import Budget, stop_gently, stop_requested
 from ...data.collect import record
 from ...data.dataset import Dataset, is_dataset
 from ...data.envs.checks import check_start
+from ...data.envs.guard import Timing
 from ...data.envs.pool import EnvPool
 from ...data.errors import LatentpilotError
 from ...data.files import ENCODER_MARK, UNFINISHED, OutputFolder, PathLike, check_file_free
@@ -61,6 +62,7 @@ class Run:
     seconds: float = 0.0
     time_split: TimeSplit | None = None
     interrupted: bool = False
+    timing: Timing | None = None
 
 
 @stop_gently()
@@ -156,7 +158,7 @@ def run(
                 eval_steps=trained.eval_steps + pool.env_steps - before,
                 time_split=trained.time_split,
             )
-    return replace(result, folder=folder, seconds=budget.elapsed, interrupted=stop_requested())
+    return replace(result, folder=folder, seconds=budget.elapsed, interrupted=stop_requested(), timing=pool.timing)
 
 
 def _learn_to_see(

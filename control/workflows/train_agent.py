@@ -14,6 +14,7 @@ from ...ae.store import Encoders, encoders_for, first_encoder
 from ...data.budget import Budget, stop_gently, stop_requested
 from ...data.cores import keep_freed_memory, usable_cores
 from ...data.envs.checks import check_start
+from ...data.envs.guard import Timing
 from ...data.envs.pool import EnvPool
 from ...data.files import OutputFolder, PathLike, current
 from ...data.importers.opening import open_frames
@@ -39,6 +40,7 @@ class TrainedAgent:
     seconds: float
     time_split: TimeSplit
     interrupted: bool
+    timing: Timing | None = None
 
 
 def agent_budget(settings: AgentSettings) -> Budget:
@@ -135,6 +137,14 @@ def train_on(
     steps = measuring + session.env.env_steps
     eval_steps = pool.env_steps - session.env.env_steps - others
     trained = TrainedAgent(
-        folder, folder / CURVE, session.kept_return, steps, eval_steps, budget.elapsed, split, stop_requested()
+        folder,
+        folder / CURVE,
+        session.kept_return,
+        steps,
+        eval_steps,
+        budget.elapsed,
+        split,
+        stop_requested(),
+        pool.timing,
     )
     return trained, session.pace.episodes_per_evaluation()
