@@ -1,13 +1,22 @@
 """`latentpilot collect`."""
 
+from functools import partial
+from typing import TYPE_CHECKING
+
 from ...data.budget import stop_gently
 from ...data.collect import Collected, record
 from ...data.dataset import Dataset, is_dataset
 from ...data.envs.checks import check_start
+from ...data.envs.limit import check_realtime, need_home
 from ...data.envs.pool import EnvPool
+from ...data.errors import LatentpilotError
 from ...data.files import OutputFolder, PathLike
 from ...data.shard import DATASET_FILES
 from ..resolve import Overrides, resolve, resolve_after
+
+if TYPE_CHECKING:
+    from ...ae.encoder import Encoder
+    from ...ae.store import Encoders
 
 
 @stop_gently()
@@ -17,6 +26,8 @@ def collect(
     *,
     frames: int | None = None,
     agent: PathLike | None = None,
+    teleop: bool = False,
+    encoder: "Encoders | None" = None,
     append: bool = False,
     seed: int = 0,
     device: str = "cpu",
@@ -24,7 +35,15 @@ def collect(
     config: PathLike | None = None,
     settings: Overrides | None = None,
 ) -> Collected:
-    """Record frames from `env`, exploring at random or playing `agent`."""
+    """Record frames from `env`, exploring at random or playing `agent`.
+
+    With `teleop`, a person drives in real time, and sees each frame as `encoder` rebuilds it.
+    """
+    if teleop and agent is not None:
+        raise LatentpilotError("Only one can drive. Give one of --teleop and --agent.")
+    if encoder is not None and not teleop:
+        raise LatentpilotError("collect takes an --encoder only to show its reconstruction with --teleop.")
+    settings = {**(settings or {}), "env.realtime": True} if teleop else settings
     flags, player = {"frames": frames}, None
     # A recording that was killed before its first shard left nothing to append to.
     append = append and is_dataset(out)
@@ -38,8 +57,26 @@ def collect(
         chosen = resolve(env, config, settings, player.interface.recipe, collect=flags)
     else:
         chosen = resolve_after(Dataset(out).recipe if append else None, env, config, settings, collect=flags)
+    fill = partial(record, out=out, frames=chosen.collect.frames, seed=seed, append=append, force=force)
+    if teleop:
+        from ..teleop import Teleop, display
+
+        check_realtime(chosen.env)
+        need_home(chosen.env, "--teleop")
+        # There is no start-up check, as nothing may move until a key is pressed.
+        with display(), EnvPool(chosen.env) as pool:
+            person = Teleop(pool, _encoders(pool, encoder))
+            return fill(pool, actors=[person], until=person.closed)
     with EnvPool(chosen.env, chosen.workers) as pool:
         actors = player.pilots(pool) if player else None
         if chosen.checks:
             check_start(pool, seed)
-        return record(pool, out, chosen.collect.frames, actors=actors, seed=seed, append=append, force=force)
+        return fill(pool, actors=actors)
+
+
+def _encoders(pool: EnvPool, given: "Encoders | None") -> dict[str, "Encoder"]:
+    if given is None:
+        return {}
+    from ...ae.store import encoders_for
+
+    return encoders_for(pool.schema.cameras, given, pool.recipe.id)
