@@ -14,6 +14,10 @@ def doctor(
     encoder: o.Encoders = None,
     env_args: o.EnvArgs = None,
     max_episode_steps: o.MaxEpisodeSteps = None,
+    realtime: o.Realtime = False,
+    hz: o.Hz = None,
+    neutral: o.Neutral = None,
+    max_change: o.MaxChange = None,
     workers: Annotated[
         int | None, Option(min=1, help="Copies to start; one is played. Default: 1.", rich_help_panel="Env")
     ] = None,
@@ -38,6 +42,7 @@ def doctor(
             observe=observe,
             ignore=ignore,
         )
+        settings |= o.real_time(realtime, hz, neutral, max_change)
         result = control.doctor(env, o.encoders(encoder), seed=seed, device=device, config=config, settings=settings)
     lines = [f"Fault ({fault.kind}): {fault.problem}\n  Fix: {fault.fix}" for fault in result.faults]
     lines = lines or [f"No faults found in {result.env_steps:,} env steps."]

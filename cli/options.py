@@ -13,6 +13,7 @@ from ..data.errors import LatentpilotError
 _ENV = "Env"
 _AE = "Encoder"
 _COMMON = "Common"
+_REAL = "Real time"
 _BY_CAMERA = "With several cameras, repeat it as CAMERA=VALUE."
 
 Env = Annotated[str, Argument(metavar="ENV", help="A Gymnasium id, module:id, or file.py:Class.", show_default=False)]
@@ -28,6 +29,20 @@ Observe = Annotated[
 ]
 Ignore = Annotated[
     list[str] | None, Option(metavar="KEY", help="Leave an input out; repeatable.", rich_help_panel=_ENV)
+]
+
+Realtime = Annotated[
+    bool,
+    Option("--realtime", help="One env on the wall clock, never copied, paused or reseeded.", rich_help_panel=_REAL),
+]
+Hz = Annotated[float | None, Option(metavar="N", help="Control steps a second.", rich_help_panel=_REAL)]
+Neutral = Annotated[
+    str | None,
+    Option(metavar="VALUES|hold", help="The action that stops the env, such as 0,0.", rich_help_panel=_REAL),
+]
+MaxChange = Annotated[
+    str | None,
+    Option(metavar="VALUES", help="The most that the action may change in a step.", rich_help_panel=_REAL),
 ]
 
 LatentDim = Annotated[int | None, Option(min=1, help="Numbers per frame. Default: 32.", rich_help_panel=_AE)]
@@ -102,6 +117,24 @@ def _numbers(option: str, text: str | None, form: str, separator: str) -> tuple[
     if len(parts) != len(form.split(separator)) or not all(part.isdecimal() for part in parts):
         raise LatentpilotError(f"{option} takes whole numbers as {form}, not {text!r}.")
     return tuple(map(int, parts))
+
+
+def _floats(option: str, text: str | None, other: str = "") -> list[float] | None:
+    try:
+        return None if text is None else [float(part) for part in text.strip("[]()").split(",")]
+    except ValueError:
+        raise LatentpilotError(f"{option} takes numbers with commas between them{other}, not {text!r}.") from None
+
+
+def real_time(realtime: bool, hz: float | None, neutral: str | None, max_change: str | None) -> dict[str, Any]:
+    """The settings for a real env. Any of these options turns real time on, so that no robot is copied by mistake."""
+    named = {
+        "env.hz": hz,
+        "env.neutral": neutral if neutral == "hold" else _floats("--neutral", neutral, ", or hold"),
+        "env.max_change": _floats("--max-change", max_change),
+    }
+    given = {name: value for name, value in named.items() if value is not None}
+    return given | {"env.realtime": True} if given or realtime else {}
 
 
 def parse_size(text: str | None) -> Any:
