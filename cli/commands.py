@@ -49,6 +49,10 @@ def run(
     video: o.Video = None,
     env_args: o.EnvArgs = None,
     max_episode_steps: o.MaxEpisodeSteps = None,
+    realtime: o.Realtime = False,
+    hz: o.Hz = None,
+    neutral: o.Neutral = None,
+    max_change: o.MaxChange = None,
     workers: o.Workers = None,
     observe: o.Observe = None,
     ignore: o.Ignore = None,
@@ -79,6 +83,7 @@ def run(
             observe=observe,
             ignore=ignore,
         )
+        settings |= o.real_time(realtime, hz, neutral, max_change)
         result = control.run(
             env,
             out,
@@ -116,9 +121,17 @@ def collect(
     out: Annotated[Path, Option(metavar="DATASET", help="The folder to record into.")],
     frames: o.Frames = None,
     agent: Annotated[Path | None, Option(help="Play this agent instead of exploring at random.")] = None,
+    teleop: Annotated[bool, Option("--teleop", help="Drive from the keyboard, in real time.")] = False,
+    encoder: Annotated[
+        list[str] | None, Option("--encoder", metavar="ENCODER", help="With --teleop, show its reconstruction.")
+    ] = None,
     append: Annotated[bool, Option("--append", help="Add to an existing dataset.")] = False,
     env_args: o.EnvArgs = None,
     max_episode_steps: o.MaxEpisodeSteps = None,
+    realtime: o.Realtime = False,
+    hz: o.Hz = None,
+    neutral: o.Neutral = None,
+    max_change: o.MaxChange = None,
     workers: o.Workers = None,
     observe: o.Observe = None,
     ignore: o.Ignore = None,
@@ -139,11 +152,14 @@ def collect(
             observe=observe,
             ignore=ignore,
         )
+        settings |= o.real_time(realtime, hz, neutral, max_change)
         result = control.collect(
             env,
             out,
             frames=frames,
             agent=agent,
+            teleop=teleop,
+            encoder=o.encoders(encoder),
             append=append,
             seed=seed,
             device=device,
@@ -248,6 +264,10 @@ def train_agent(
     steps: o.Steps = None,
     env_args: o.EnvArgs = None,
     max_episode_steps: o.MaxEpisodeSteps = None,
+    realtime: o.Realtime = False,
+    hz: o.Hz = None,
+    neutral: o.Neutral = None,
+    max_change: o.MaxChange = None,
     workers: o.Workers = None,
     observe: o.Observe = None,
     ignore: o.Ignore = None,
@@ -272,6 +292,7 @@ def train_agent(
             observe=observe,
             ignore=ignore,
         )
+        settings |= o.real_time(realtime, hz, neutral, max_change)
         given, shared = o.encoders(encoder), {"seed": seed, "device": device, "force": force, "config": config}
         if env is None:
             if demos is None or algo or her or resume:
@@ -313,6 +334,10 @@ def evaluate(
     video: o.Video = None,
     env_args: o.EnvArgs = None,
     max_episode_steps: o.MaxEpisodeSteps = None,
+    realtime: o.Realtime = False,
+    hz: o.Hz = None,
+    neutral: o.Neutral = None,
+    max_change: o.MaxChange = None,
     workers: o.Workers = None,
     seed: o.Seed = 0,
     device: o.Device = "cpu",
@@ -324,6 +349,7 @@ def evaluate(
     """Play fresh episodes with a trained agent and report its return."""
     with reporting(as_json):
         settings = o.settings(sets, env_args=env_args, max_episode_steps=max_episode_steps, workers=workers)
+        settings |= o.real_time(realtime, hz, neutral, max_change)
         result = control.evaluate(
             agent,
             env=env,
