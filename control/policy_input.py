@@ -11,9 +11,15 @@ from torch import Tensor, nn
 
 from ..ae.encoder import Encoder
 from ..ae.prepare import as_tensor
+from ..ae.quick import quick
 from ..data.errors import LatentpilotError
-from ..data.schema import ACHIEVED, GOALS, Observation, Schema
+from ..data.schema import ACHIEVED, DESIRED, GOALS, Observation, Schema
 from .numbers import Numbers
+
+
+def goal_gap(achieved: Tensor, desired: Tensor) -> Tensor:
+    """Magnifies small differences, on which the last of the reward depends."""
+    return torch.asinh(4 * (desired - achieved))
 
 
 def _same(first: Encoder, second: Encoder) -> bool:
@@ -29,7 +35,7 @@ class PolicyInput(nn.Module):
 
     The input is the cameras' latents, then each change between the last `history` of them, then the last action,
     then the other sensors. With `history=1` there are no changes and no last action. If the schema has goals, the
-    achieved and the desired one come last, `goal_size` numbers each, and have no history.
+    achieved and the desired one come last, `goal_size` numbers each, and have no history. Their gap may precede them.
     """
 
     motion: Tensor
@@ -47,7 +53,10 @@ class PolicyInput(nn.Module):
             # Latents of two encoders cannot be compared, so one serves both goals.
             encoder = encoders[ACHIEVED if key in self._goals else key]
             self.encoders[key] = next((other for other in self.encoders.values() if _same(other, encoder)), encoder)
-        self._registered = nn.ModuleList(dict.fromkeys(self.encoders.values()))
+        self._cameras_of = {
+            one: [k for k, own in self.encoders.items() if own is one] for one in self.encoders.values()
+        }
+        self._registered = nn.ModuleList(self._cameras_of)
         self._watched = [key for key in schema.cameras if key not in self._goals] or [ACHIEVED]
         self._action = Numbers(action_space)
         self.numbers = {key: Numbers.of(sensor) for key, sensor in schema.sensors.items()}
@@ -59,10 +68,13 @@ class PolicyInput(nn.Module):
         self.goal_size = sizes[ACHIEVED] if schema.goals else 0
         sources = ["image"] * len(motion) * history + ["action"] * self._action.size * (history > 1)
         sources += ["sensor"] * sum(sizes[key] for key in self.numbers if key not in self._goals)
-        sources += ["image" if ACHIEVED in schema.cameras else "sensor"] * 2 * self.goal_size
+        sources += ["image" if ACHIEVED in schema.cameras else "sensor"] * (2 + schema.goal_gap) * self.goal_size
         self.from_images, self.from_action = (torch.from_numpy(np.equal(sources, name)) for name in ("image", "action"))
         self.size = len(sources)
         self.to(next(iter(self.encoders.values())).mean.device)
+        # Now, so that no step has to wait for it.
+        for encoder in self._cameras_of:
+            quick(encoder)
 
     def initial_state(self, count: int) -> Tensor:
         """Earlier latents (count, history - 1, latent_dim), newest first."""
@@ -82,13 +94,13 @@ class PolicyInput(nn.Module):
         """Where `reset` is true, the observation opens an episode, and state and last action are ignored."""
         return self.combine(self.see(observation), last_action, state, reset)
 
-    def see(self, observation: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def see(self, observation: Mapping[str, Tensor], quickly: bool = False) -> dict[str, Tensor]:
         """Each part as rows of numbers. Cameras that share an encoder go through it in one batch."""
         seen = {key: numbers(observation[key]) for key, numbers in self.numbers.items()}
-        for encoder in self._registered:
-            keys = [key for key, own in self.encoders.items() if own is encoder]
+        for encoder, keys in self._cameras_of.items():
             frames = torch.cat([observation[key] for key in keys]) if len(keys) > 1 else observation[keys[0]]
-            seen |= zip(keys, encoder(frames).chunk(len(keys)), strict=True)
+            latents = quick(encoder)(frames) if quickly else encoder(frames)
+            seen |= zip(keys, latents.chunk(len(keys)) if len(keys) > 1 else [latents], strict=True)
         return seen
 
     def latent(self, seen: Mapping[str, Tensor]) -> Tensor:
@@ -111,11 +123,14 @@ class PolicyInput(nn.Module):
             if key not in self._goals:
                 # A standardised sensor may later go far beyond what random play showed.
                 parts.append(seen[key] if self.schema.sensors[key].std is None else torch.asinh(seen[key]))
+        if self.schema.goal_gap:
+            parts.append(goal_gap(seen[ACHIEVED], seen[DESIRED]))
         return torch.cat([*parts, *(seen[key] for key in self._goals)], 1), state
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def advance(
         self, observation: Observation, last_action: NDArray[Any], state: Tensor, reset: NDArray[np.bool_]
     ) -> tuple[Tensor, Tensor]:
         """`forward`, for NumPy batches."""
-        return self(self.tensors(observation), as_tensor(last_action), state, torch.from_numpy(reset))
+        seen = self.see(self.tensors(observation), quickly=True)
+        return self.combine(seen, as_tensor(last_action), state, torch.from_numpy(reset))

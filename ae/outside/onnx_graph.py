@@ -23,8 +23,10 @@ class OnnxGraph(nn.Module):
 
     def __init__(self, graph: bytes, name: str) -> None:
         super().__init__()
-        onnx: Any = import_extra("onnx", "onnx", _PURPOSE)
-        runtime: Any = import_extra("onnxruntime", "onnx", _PURPOSE)
+        # Training an autoencoder never needs these.
+        import onnx
+        import onnxruntime as runtime
+
         options = runtime.SessionOptions()
         options.intra_op_num_threads = min(torch.get_num_threads(), usable_cores())
         options.log_severity_level = 4
@@ -32,7 +34,7 @@ class OnnxGraph(nn.Module):
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         try:
             _check_closed(onnx.load_model_from_string(graph))
-            self._session = runtime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
+            self._session: Any = runtime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
         except Exception as error:  # ONNX Runtime's errors have no common base.
             raise LatentpilotError(f"{name} holds an ONNX graph that cannot be used ({_gist(error)}).") from error
         self.graph = graph
@@ -74,7 +76,7 @@ def export_graph(module: nn.Module, shape: tuple[int, ...], name: str) -> OnnxGr
                 dynamic_shapes=({0: torch.export.Dim.DYNAMIC},),
                 verbose=False,
             )
-            serialised = program.model_proto.SerializeToString()
+            model = program.model_proto
     except Exception as error:  # The exporter runs the user's own code.
         raise LatentpilotError(
             f"{name} cannot be saved, as torch.onnx.export fails on it ({_gist(error.__cause__ or error)}). "
@@ -82,7 +84,10 @@ def export_graph(module: nn.Module, shape: tuple[int, ...], name: str) -> OnnxGr
         ) from error
     finally:
         logging.disable(before)
-    graph = OnnxGraph(serialised, name)
+    for node in model.graph.node:
+        # Stack traces, which would put the paths and lines of the user's code into a file that gets shared.
+        node.ClearField("metadata_props")
+    graph = OnnxGraph(model.SerializeToString(), name)
     with torch.no_grad():
         expected = module(images[2:])
     if not torch.allclose(graph(images[2:]), expected, rtol=0, atol=_TOLERANCE * float(expected.abs().max())):

@@ -29,8 +29,8 @@ from .hindsight import Hindsight
 _MOST_DECISIONS_A_SECOND = 2000
 # Beside each observation: the outcome and the links. For goals, the episode's bounds and a small info too.
 _ROW_BYTES, _GOAL_ROW_BYTES = 48, 120
-# Memory: the replay, a checkpoint's copy of it, and that as bytes. Disk: a checkpoint, and its successor.
-_COPIES_IN_MEMORY, _COPIES_ON_DISK = 3, 2
+# Memory: the replay, and a checkpoint that is being read. Disk: a checkpoint, and its successor.
+_COPIES_IN_MEMORY, _COPIES_ON_DISK = 2, 2
 _OTHER_FILES = 10e6
 
 
@@ -67,7 +67,7 @@ def build(
     if agent.her:
         reward = goal_reward(venv.policy_input, env.pool.goal_rewards)  # pyright: ignore[reportArgumentType]
         size, vectors = venv.policy_input.goal_size, ACHIEVED in schema.sensors
-        hindsight = Hindsight(size, reward, agent.her_strategy, agent.her_share, keeps_infos=vectors)
+        hindsight = Hindsight(size, reward, agent.her_strategy, agent.her_share, vectors, schema.goal_gap)
     return venv, build_model(venv, settings, algo, seed, device, hindsight)
 
 
@@ -84,7 +84,7 @@ def check_room(pool: EnvPool, width: int, settings: Settings, algo: Algo, budget
 
 
 def identity(pool: EnvPool, settings: Settings, algo: Algo) -> dict[str, Any]:
-    """Beside the encoders, all that a resumed training must have in common with its checkpoint, by the name that users know."""
+    """What a resumed training must share with its checkpoint, beside the encoders, by the names that users know."""
     recipe = {f"env.{name}": value for name, value in msgspec.structs.asdict(pool.recipe).items() if name != "timeout"}
     name = {"tqc": "sac", "ddpg": "td3", "recurrent-ppo": "ppo"}.get(algo, algo)
     shaping = "hidden", "activation", "layer_norm", "buffer_size", "reward_scale", "lstm_size"
