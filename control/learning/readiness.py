@@ -15,6 +15,7 @@ from ...ae.encoder import Encoder
 from ...ae.prepare import as_tensor
 from ...data.budget import Budget
 from ...data.envs.pool import EnvPool
+from ...data.envs.recipe import TIMEOUTS
 from ...data.errors import LatentpilotError
 from ...data.resources import check_disk, check_memory
 from ...data.schema import ACHIEVED, Schema
@@ -85,7 +86,7 @@ def check_room(pool: EnvPool, width: int, settings: Settings, algo: Algo, budget
 
 def identity(pool: EnvPool, settings: Settings, algo: Algo) -> dict[str, Any]:
     """What a resumed training must share with its checkpoint, beside the encoders, by the names that users know."""
-    recipe = {f"env.{name}": value for name, value in msgspec.structs.asdict(pool.recipe).items() if name != "timeout"}
+    recipe = {f"env.{key}": value for key, value in msgspec.structs.asdict(pool.recipe).items() if key not in TIMEOUTS}
     name = {"tqc": "sac", "ddpg": "td3", "recurrent-ppo": "ppo"}.get(algo, algo)
     shaping = "hidden", "activation", "layer_norm", "buffer_size", "reward_scale", "lstm_size"
     parts = {

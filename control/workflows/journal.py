@@ -8,6 +8,7 @@ from typing import Any, Literal, get_args
 import msgspec
 
 from ...data.budget import Budget
+from ...data.envs.recipe import TIMEOUTS
 from ...data.errors import LatentpilotError
 from ...data.files import atomic, check_file_free, locked, make_folder
 from ...data.stored import Record, dump_header, parse_header
@@ -52,7 +53,7 @@ class Journal:
             was = f"with {self._entry.given}" if self._entry.given else f"without {given}"
             raise LatentpilotError(f"{self._path.parent} was started {was}. Resume it in the same way.")
         for name, value in msgspec.json.decode(msgspec.json.encode(settings.env)).items():
-            if name != "timeout" and (was := self.settings["env"].get(name, value)) != value:
+            if name not in TIMEOUTS and (was := self.settings["env"].get(name, value)) != value:
                 raise LatentpilotError(
                     f"{self._path.parent} was started with another env.{name} ({was}, not {value}). "
                     "Resume with the same one, or start again."
