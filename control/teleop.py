@@ -18,7 +18,6 @@ from ..data.spec import FrameSpec
 if TYPE_CHECKING:
     from ..ae.encoder import Encoder
 
-TITLE = "latentpilot teleop"
 # For each axis, the keys that lower and raise it.
 _PAIRS = ("left", "right"), ("down", "up"), ("a", "d"), ("s", "w"), ("q", "e"), ("f", "r"), ("z", "x"), ("c", "v")
 _DIGITS = "0123456789"
@@ -73,7 +72,7 @@ class Teleop:
         width = max((_TILE + _GAP) * (2 if encoders else 1) + _GAP, self._font.size(self._legend)[0] + 2 * _GAP)
         height = len(self._cameras) * (_LINE + _TILE + _GAP) + 2 * (_LINE + _GAP)
         self._screen = pygame.display.set_mode((width, height), pygame.SCALED * (len(self._cameras) > 2))
-        pygame.display.set_caption(TITLE)
+        pygame.display.set_caption("latentpilot teleop")
         # The first reconstruction is slow, or fails, so it is made before the env moves.
         self._draw({key: np.zeros(spec.shape, spec.dtype) for key, spec in self._cameras.items()})
 

@@ -13,7 +13,6 @@ from latentpilot import control
 from latentpilot.ae.snapshot import load_snapshot
 from latentpilot.control.learning.algorithms import choose_algorithm
 from latentpilot.control.resolve import resolve
-from latentpilot.control.teleop import TITLE
 from latentpilot.data import Dataset, LatentpilotError
 from latentpilot.data.envs.actions import ActionMap
 from latentpilot.data.envs.examples.puck import Puck
@@ -65,10 +64,11 @@ def test_the_replay_holds_the_actions_that_were_applied(interrupted):
     np.testing.assert_array_equal(observations[links[:, 1], -2:], outcomes[:, :2])
 
 
-@pytest.mark.parametrize("ending", ["SIGTERM", "exception"])
-def test_other_endings_of_a_run_leave_the_env_at_rest(interrupted, tmp_path, ending):
+@pytest.mark.parametrize(("ending", "algo"), [("SIGTERM", "sac"), ("exception", "td3")])
+def test_other_endings_of_a_run_leave_the_env_at_rest(interrupted, tmp_path, ending, algo):
     robot, out = Robot(tmp_path), tmp_path / "run"
-    with robot.command("run", "--out", out, "--encoder", interrupted["result"]["encoder"], *LEARNING) as process:
+    words = ["--out", out, "--encoder", interrupted["result"]["encoder"], "--algo", algo]
+    with robot.command("run", *words, *LEARNING) as process:
         start_learning(robot, out)
         process.terminate() if ending == "SIGTERM" else (tmp_path / "raise").touch()
         output, errors = process.communicate(timeout=PATIENCE)
@@ -132,7 +132,7 @@ def test_teleop_follows_real_keys_and_lets_go(interrupted, screen, tmp_path):
     words = ["--out", tmp_path / "frames", "--teleop", "--encoder", interrupted["result"]["encoder"]]
     with robot.command("collect", *words, hz=50, env=screen) as process:
         settles_at(NEUTRAL)
-        window = xdotool("search", "--sync", "--name", TITLE)[0]
+        window = xdotool("search", "--onlyvisible", "--pid", str(process.pid))[0]
         xdotool("windowfocus", "--sync", window)
         assert not robot.moves()
         xdotool("keydown", "Right", "keydown", "Down")
