@@ -82,7 +82,8 @@ def scores(result: Any) -> list[str]:
     return lines
 
 
-def _lateness(steps: int, late_steps: int, stalls: int) -> str:
+def _lateness(timing: Any) -> str:
+    steps, late_steps, stalls = timing.steps, timing.late_steps, timing.stalls
     share = late_steps / max(steps, 1)
     return f"Real time: {late_steps:,} of {steps:,} steps were late ({share:.2%}). Stalls: {stalls:,}."
 
@@ -94,7 +95,7 @@ def finish(result: Any, as_json: bool, lines: list[str], following: str | None =
         print(json.dumps(fields, default=str))
     else:
         stopped = ["Stopped early; the work so far is kept."] if fields.get("interrupted") else []
-        timing = [_lateness(**fields["timing"])] if fields.get("timing") else []
+        timing = [_lateness(result.timing)] if fields.get("timing") else []
         wrote = [
             f"Wrote {name}: {path}" for name, path in fields.items() if isinstance(path, Path) and name != "folder"
         ]
