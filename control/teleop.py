@@ -98,7 +98,7 @@ class Teleop:
 
     def _wish(self, held: NDArray[Any]) -> NDArray[Any]:
         if self._actions.kind == "discrete":
-            return held.argmax(keepdims=True)
+            return np.flatnonzero(held)[:1]
         push, last = held[1::2] - held[::2], self._limit.last
         released = last if self._limit.holds else self._rest
         return np.where(push, last + push * (1 if self._actions.classes else self._ramp), released)

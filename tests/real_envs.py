@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager, suppress
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -117,7 +118,7 @@ class Robot:
         log = [entry[:2] for entry in self.log()]
         assert [event for event, _ in log].count("make") == 1
         assert log[1] == ["reset", None]
-        for before, (event, value) in zip(log[1:], log[2:], strict=False):
+        for before, (event, value) in pairwise(log[1:]):
             if event != "step":
                 assert before == ["step", NEUTRAL] and value is None
             elif value != NEUTRAL:

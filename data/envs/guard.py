@@ -119,7 +119,7 @@ class Guard:
                     self._deadline = 0
                     self.rest()
                 owed, self._owed = self._owed, 0.0
-        return result[0], result[1] + owed, *result[2:]
+        return result[0], np.asarray(result[1]) + owed, *result[2:]
 
     def _keep_time(self) -> None:
         now = time.monotonic()
