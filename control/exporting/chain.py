@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from ...ae.encoder import Encoder
 from ...data.envs.actions import ActionMap
+from ...data.envs.limit import Limit, approach
 from ...data.schema import DESIRED, Schema
 from ..agent import Agent
 from ..lookout import Lookout
@@ -74,6 +75,8 @@ class AgentStep(nn.Module):
         self.schema, self._repeat = interface.schema, interface.recipe.repeat
         self.policy_input, self.policy, self.lookout = agent.policy_input, agent.policy, agent.lookout
         self.to_env = _ToEnv(interface.actions)
+        self._limit = Limit(interface.actions, interface.recipe) if interface.recipe.realtime else None
+        self._together = bool(interface.actions.matrix)
         self._history = self.policy_input.initial_state(1).shape
         self._sizes = [1, interface.actions.axes, self._history.numel(), self.policy.initial_memory(1).numel()]
         self.state = {MEMORY: torch.zeros(sum(self._sizes))}
@@ -83,8 +86,11 @@ class AgentStep(nn.Module):
         batch, memory = _batch(self.schema, inputs[:-1]), inputs[-1][None]
         stood, choice, history, recurrent = memory.split(self._sizes, 1)
         seen, history = self.policy_input(batch, choice, history.reshape(self._history), stood[0] == 0)
-        choice, recurrent = self.policy(seen, recurrent)
-        parts = torch.ones(1, 1), choice.float(), history.flatten(1), recurrent
+        wish, recurrent = self.policy(seen, recurrent)
+        if self._limit and self._limit.strain is not None:
+            last = torch.where(stood == 0, torch.tensor(self._limit.first), choice)
+            wish = approach(last, wish, torch.tensor(self._limit.strain), self._together)
+        parts = torch.ones(1, 1), wish.float(), history.flatten(1), recurrent
         decided = torch.cat([part for part in parts if part.numel()], 1)
         if self._repeat > 1:
             # Every step computes a decision, so every step takes the same time and has its own drift.

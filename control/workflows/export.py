@@ -71,6 +71,7 @@ def export(
     name = "The agent" if isinstance(agent, Agent) else agent.name if isinstance(agent, Encoder) else str(agent)
     stored = subject.interface.recipe if isinstance(subject, Agent) else next(iter(subject.values())).info.recipe
     env = env or (None if dataset else _stored_env(stored, name))
+    hz = hz or (stored.hz if stored else None)
     check_file_free(out, force)
     with ExitStack() as stack:
         stack.enter_context(locked(out))

@@ -57,7 +57,7 @@ def untrained(spec):
 def make_agent(folder, recipe, algo, history=2, encoder=untrained):
     """An untrained agent in `folder / "agent"`, whose drift score knows the frames in `folder / "frames"`."""
     torch.manual_seed(0)
-    player = Player(make_env(recipe), recipe)
+    player = Player(make_env(recipe), replace(recipe, realtime=False))
     schema, actions, *_ = player.describe()
     schema = replace(schema, goal_gap=schema.goals)
     with DatasetWriter(folder / "frames", schema.cameras) as writer:
@@ -242,3 +242,12 @@ def test_the_portable_resize_gives_the_same_bytes(before, after, channels):
     spec = infer_spec((*before, channels), "uint8").viewed((0, 0, 0, 0), after)
     frames = torch.randint(256, (2, *spec.hwc), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
     assert torch.equal(PortableResize(spec)(frames.permute(0, 3, 1, 2)), Prepare(spec).shrink(frames))
+
+
+def test_a_real_time_agent_keeps_its_limit_and_its_rate(tmp_path):
+    recipe = Recipe("latentpilot/Reach-v0", realtime=True, hz=500, neutral=(0.5, 0), max_change=0.05)
+    agent = make_agent(tmp_path, recipe, "sac")
+    assert control.export(agent, tmp_path / "agent.onnx", dataset=tmp_path / "frames").control_hz == 500
+    actions = compare(tmp_path / "agent.onnx", control.load_agent(agent)).reshape(3, 20, 2)
+    changes = np.diff(actions, axis=1, prepend=np.tile(recipe.neutral, (3, 1, 1)))
+    assert np.abs(changes).max() == pytest.approx(0.05, abs=1e-6)
