@@ -36,8 +36,8 @@ class Feed:
     """
 
     def __init__(self, dataset: Dataset, keys: str | Sequence[str], prepare: Prepare, cache_bytes: int) -> None:
-        keys = [keys] if isinstance(keys, str) else keys
-        self._dataset, self._keys, self._prepare = dataset, keys, prepare
+        self._keys = keys = [keys] if isinstance(keys, str) else list(keys)
+        self._dataset, self._prepare = dataset, prepare
         self._chunk = max(1, _READ_BYTES // dataset.frames([0], keys[0]).nbytes)
         count = len(keys) * len(dataset)
         first = self._read(np.zeros(1, np.int64))
