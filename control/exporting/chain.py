@@ -89,7 +89,7 @@ class AgentStep(nn.Module):
         wish, recurrent = self.policy(seen, recurrent)
         if self._limit and self._limit.strain is not None:
             last = torch.where(stood == 0, torch.tensor(self._limit.first), choice)
-            wish = approach(last, wish, torch.tensor(self._limit.strain), self._together)
+            wish = approach(last, wish, torch.tensor(self._limit.strain).float(), self._together)
         parts = torch.ones(1, 1), wish.float(), history.flatten(1), recurrent
         decided = torch.cat([part for part in parts if part.numel()], 1)
         if self._repeat > 1:

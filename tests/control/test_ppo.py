@@ -12,6 +12,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv
 from torch import nn
 from toy_envs import Signs
 
+from latentpilot.control.learning.algorithms import end_episodes
 from latentpilot.control.learning.ppo import FastPPO
 
 SPACES = {
@@ -113,7 +114,7 @@ def test_learning_goes_on_from_a_reset_after_the_envs_are_lent_out():
     model = make("discrete")
     model.learn(10**9, lambda *_: model.num_timesteps < 140, reset_num_timesteps=False)
     model.env.reset()
-    model.end_episodes()
+    end_episodes(model)
     buffer = model.learn(128, reset_num_timesteps=False).rollout_buffer
     assert model.num_timesteps == 268
     assert buffer.episode_starts[0].all()

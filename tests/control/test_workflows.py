@@ -84,13 +84,14 @@ def test_a_collapsed_policy_does_not_replace_a_better_one(tmp_path, reach_run, r
 
     def collapsing(*arguments):
         made.append(policy := real(*arguments))
-        if len(made) > 1:
+        # The first evaluation makes one policy to play, and one to keep.
+        if len(made) > 2:
             policy.layers[-1][1].fill_(100)
         return policy
 
     monkeypatch.setattr(session, "greedy_policy", collapsing)
     control.train_agent(reach, reach_run.encoder, tmp_path, steps=2400, settings=QUICK | {"agent.eval_episodes": 8})
-    assert len(made) == 2
+    assert len(made) == 3
     assert torch.equal(control.load_agent(tmp_path).policy.layers[-1][1], made[0].layers[-1][1])
 
 
@@ -98,7 +99,7 @@ def test_the_zip_loads_in_stock_sac_and_is_the_kept_agent(reach_run):
     agent = control.load_agent(reach_run.agent)
     inputs = torch.randn(20, agent.policy_input.size, generator=torch.Generator().manual_seed(0))
     actions, _ = SAC.load(reach_run.agent / "model.zip").predict(inputs.numpy(), deterministic=True)
-    np.testing.assert_allclose(agent.policy(inputs), actions, atol=1e-5)
+    np.testing.assert_allclose(agent.policy(inputs, agent.policy.initial_memory(20))[0], actions, atol=1e-5)
 
 
 def test_a_moved_folder_acts_the_same_in_a_plain_loop_without_its_zip(tmp_path, reach_run, reach):
@@ -187,7 +188,8 @@ def test_the_video_shows_the_first_episode(tmp_path, reach_run, reach):
 
 def test_evaluate_notices_an_agent_that_ignores_its_images(reach_run, reach):
     agent = control.load_agent(reach_run.agent)
-    agent.policy.layers[0][0][:, : agent.policy_input.image_size] = 0
+    agent.policy.layers[0][0][:, agent.policy_input.from_images] = 0
+    agent = control.Agent(agent.interface, agent.policy_input.encoders, agent.policy)
     assert control.evaluate(agent, env=reach, episodes=2).uses_images is False
 
 
