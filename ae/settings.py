@@ -7,6 +7,9 @@ from msgspec import Meta
 from ..data.spec import Crop, Kind, Size
 from ..data.stored import Count, Fraction, Natural, NonNegative, Positive, Record
 
+# Each of the loss's two shifts takes a quarter of a batch.
+LEAST_BATCH = 4
+
 
 class AeSettings(Record, frozen=True):
     """How an autoencoder is trained. With neither `steps` nor `minutes`, it trains for one minute."""
@@ -26,7 +29,7 @@ class AeSettings(Record, frozen=True):
     steps: Count | None = None
     minutes: Positive | None = None
     width: Count = 32
-    batch_size: Annotated[int, Meta(ge=4)] = 16
+    batch_size: Annotated[int, Meta(ge=LEAST_BATCH)] = 16
     learning_rate: Positive = 5e-3
     # Scales the share of frames that get each corruption; 0 trains a plain autoencoder.
     corruption: NonNegative = 1.0

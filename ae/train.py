@@ -3,6 +3,7 @@
 import math
 import zlib
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,7 @@ from .picture import save_rows
 from .settings import AeSettings
 from .snapshot import load_snapshot, save_snapshot
 from .store import Encoders, encoders_for, save_encoders
+from .team import ALONE, Team
 from .trainer import Trainer
 
 _DEFAULT_MINUTES = 1.0
@@ -34,7 +36,7 @@ _FREE = "steps", "minutes", "learning_rate", "checkpoint_seconds", "cache_mb"
 
 @dataclass(frozen=True)
 class TrainedEncoder:
-    """PSNR is in dB on held-out frames, averaged over cameras."""
+    """PSNR is in dB on held-out frames, averaged over cameras. Under `torchrun`, only `rank` 0 writes the files."""
 
     encoder: Path
     picture: Path
@@ -44,6 +46,7 @@ class TrainedEncoder:
     steps: int
     seconds: float
     interrupted: bool
+    rank: int = 0
 
 
 def picture_path(encoder: Path) -> Path:
@@ -71,6 +74,7 @@ def train_encoder(
     device: str = "auto",
     force: bool = False,
     resume: bool = False,
+    team: Team = ALONE,
 ) -> TrainedEncoder:
     """Train on `dataset`, from scratch or from `start`, and write the encoder with a picture of its work.
 
@@ -82,8 +86,12 @@ def train_encoder(
     check_file_free(out, force or resume, ENCODER_MARK)
     if len(dataset) < 2:
         raise LatentpilotError(f"{dataset} holds a single frame. Record more; a few thousand are usual.")
+    team.check_batch(settings.batch_size)
     keep_freed_memory()
-    with locked(out), torch_threads(min(torch.get_num_threads(), usable_cores(), _MOST_THREADS)):
+    with (
+        locked(out) if team.leads else nullcontext(),
+        torch_threads(min(torch.get_num_threads(), usable_cores(), _MOST_THREADS)),
+    ):
         if checkpoint.exists() and not (resume or force):
             raise LatentpilotError(
                 f"Training {out} was cut short. Carry on with --resume, or start again with --force."
@@ -92,28 +100,37 @@ def train_encoder(
             encoders = encoders_for(
                 {key: dataset.cameras[key] for key in chosen_cameras(dataset, settings)}, out, str(dataset)
             )
-            return _summary(out, dataset, encoders, 0, budget)
+            return _summary(out, dataset, encoders, 0, budget, team)
         job = _Job(dataset, settings, start, seed, checkpoint, budget)
         if resume and checkpoint.exists():
             job.restore(load_snapshot(checkpoint))
-        encoders, rows, steps = job.run(pick_device(device))
+        encoders, rows, steps = job.run(pick_device(device), team)
         if stop_requested() and out.exists():
             # An earlier encoder is not replaced by an unfinished one.
             out = out.with_name(f"{out.stem}.interrupted{out.suffix}")
-        save_encoders(out, encoders)
-        save_rows(picture_path(out), rows)
-        if not stop_requested():
-            checkpoint.unlink(missing_ok=True)
-    return _summary(out, dataset, encoders, steps, budget)
+        if team.leads:
+            save_encoders(out, encoders)
+            save_rows(picture_path(out), rows)
+            if not stop_requested():
+                checkpoint.unlink(missing_ok=True)
+    return _summary(out, dataset, encoders, steps, budget, team)
 
 
 def _summary(
-    out: Path, dataset: Dataset, encoders: Mapping[str, Encoder], steps: int, budget: Budget
+    out: Path, dataset: Dataset, encoders: Mapping[str, Encoder], steps: int, budget: Budget, team: Team
 ) -> TrainedEncoder:
     scores = np.mean([(e.info.statistics.val_psnr, e.info.statistics.mean_image_psnr) for e in encoders.values()], 0)
     env = dataset.recipe.id if dataset.recipe else None
     return TrainedEncoder(
-        out, picture_path(out), env, float(scores[0]), float(scores[1]), steps, budget.elapsed, stop_requested()
+        out,
+        picture_path(out),
+        env,
+        float(scores[0]),
+        float(scores[1]),
+        steps,
+        budget.elapsed,
+        stop_requested(),
+        team.rank,
     )
 
 
@@ -148,7 +165,7 @@ class _Job:
         self._state = state | {"settings": self._state["settings"]}
         self._budget.spend(state["seconds"])
 
-    def run(self, device: torch.device) -> tuple[dict[str, Encoder], list[tuple[str, torch.Tensor]], int]:
+    def run(self, device: torch.device, team: Team) -> tuple[dict[str, Encoder], list[tuple[str, torch.Tensor]], int]:
         encoders, rows, steps, states = {}, [], 0, self._state["trainers"]
         interval = Interval(self._settings.checkpoint_seconds)
         for position, (keys, sources, spec) in enumerate(self._groups):
@@ -157,13 +174,13 @@ class _Job:
             share = Budget(self._settings.steps, (self._budget.seconds_left + spent) / (len(self._groups) - position))
             share.spend(spent)
             start = self._starts.get(keys[0])
-            trainer = Trainer(self._dataset, sources, spec, self._settings, start, self._state["seed"], device)
+            trainer = Trainer(self._dataset, sources, spec, self._settings, start, self._state["seed"], device, team)
             if earlier:
                 trainer.restore(earlier)
 
             def note(trainer: Trainer = trainer, share: Budget = share, position: int = position) -> None:
                 states[position : position + 1] = [trainer.state() | {"seconds": share.elapsed}]
-                if interval.due() or stop_requested():
+                if team.leads and (interval.due() or stop_requested()):
                     with interval:
                         save_snapshot(self._path, self._state | {"seconds": self._budget.elapsed})
 

@@ -26,6 +26,7 @@ from .muon import Muon
 from .prepare import Prepare
 from .settings import AeSettings
 from .snapshot import random_state, set_random_state
+from .team import Team
 
 _WARM_UP_STEPS = 20
 _WEIGHT_DECAY = 0.05
@@ -58,8 +59,10 @@ class Trainer:
         start: Encoder | None,
         seed: int,
         device: torch.device,
+        team: Team,
     ) -> None:
         torch.manual_seed(seed)
+        self._team = team
         self._settings, self._recipe, self._spec, self._seed = settings, dataset.recipe, spec, seed
         self._feed = Feed(dataset, keys, Prepare(spec).to(device), settings.cache_mb << 20)
         train, held = hold_out(dataset.episode, settings.validation, np.random.default_rng(seed))
@@ -82,7 +85,7 @@ class Trainer:
         self._warp = not (self._scene.fixed_camera or spec.depths) and len(self._train) < settings.warp_below
         self._rate, self._ramp = torch.zeros((), device=device), torch.zeros((), device=device)
         self._optimiser = Muon(self._model.parameters(), self._rate, _WEIGHT_DECAY)
-        self._clean = self._feed[np.resize(self._train, settings.batch_size)]
+        self._clean = self._feed[team.share(np.resize(self._train, settings.batch_size))]
         self._loss = torch.zeros((), device=device)
         self._epoch: tuple[int, Indices] = -1, self._train
         self.steps = 0
@@ -105,7 +108,7 @@ class Trainer:
         if epoch != self._epoch[0]:
             order = np.random.default_rng([self._seed, epoch]).permutation(self._train)
             self._epoch = epoch, np.resize(order, (batches, size))
-        return self._epoch[1][position]
+        return self._team.share(self._epoch[1][position])
 
     def _step(self) -> None:
         clean = warp(self._clean) if self._warp else self._clean
@@ -113,17 +116,22 @@ class Trainer:
         corrupted = self._corrupt(self._model.fill(clean))
         loss = denoising_loss(self._model, corrupted, clean, self._scene.fixed_camera, self._ramp)
         loss.backward()
+        self._team.average_grads(self._model.parameters())
         self._optimiser.step()
         self._loss.copy_(loss.detach())
 
     def train(self, budget: Budget, sound: Callable[[], None]) -> None:
         """`sound` is called now and then, at moments when the weights are known to be numbers."""
-        step = Graphed(self._step, self._rate.device)
+        team = self._team
+        step = Graphed(self._step, self._rate.device) if team.size == 1 else self._step
+        if not team.leads:
+            # The weights began alike, but the corruptions must differ.
+            torch.manual_seed(int(np.random.default_rng([self._seed, team.rank, self.steps]).integers(2**31)))
         begun, first, checks, score = budget.elapsed, self.steps, 0, ""
-        done = self.steps > 0 and budget.over(self.steps)
+        done = team.agree(self.steps > 0 and budget.over(self.steps))
         with Progress("train-ae") as progress:
             while not done:
-                used = budget.used(self.steps)
+                used = team.agree(budget.used(self.steps))
                 self._clean.copy_(self._feed[self._batch()])
                 self.steps += 1
                 self._ramp.fill_(min(1, 2 * used))
@@ -133,9 +141,8 @@ class Trainer:
                     checks = math.floor(used * 8)
                     score = f", held-out PSNR {psnr(self._model, self._feed, spread_over(self._held, 64)):.1f} dB"
                 closing = _CLOSING_STEPS * (budget.elapsed - begun) / (self.steps - first)
-                done = budget.over(self.steps) or (
-                    self.steps > first + _WARM_UP_STEPS and budget.seconds_left < closing
-                )
+                late = self.steps > first + _WARM_UP_STEPS and budget.seconds_left < closing
+                done = team.agree(budget.over(self.steps) or late)
                 progress.update(1.0 if done and not stop_requested() else used, f"{self.steps:,} steps{score}")
                 if done or self.steps % _CHECK_EVERY == 0:
                     if not all(tensor.isfinite().all() for tensor in (self._loss, *self._model.parameters())):

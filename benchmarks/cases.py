@@ -3,8 +3,7 @@
 import argparse
 from pathlib import Path
 
-import numpy as np
-from commands import FRESH_SEED, evaluate, latentpilot, play
+from commands import FRESH_SEED, evaluate, expert, latentpilot, play
 
 SHORT_AE = ["--set", "run.ae_steps=600"]
 # Name: the example env, and the options of `run`.
@@ -30,11 +29,6 @@ parser.add_argument("--seeds", type=int, nargs="+", default=[1])
 parser.add_argument("--episodes", type=int, default=200)
 parser.add_argument("--out", type=Path, default=Path("runs/benchmarks"))
 args = parser.parse_args()
-
-
-def expert(env):
-    """Reads the true state. It is a yardstick, and no agent learns from it."""
-    return np.clip((env.unwrapped.target - env.unwrapped.hand) / 0.2, -1, 1)
 
 
 def described(mean_return, success):

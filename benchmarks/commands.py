@@ -62,5 +62,10 @@ def play(env_id, episodes, policy=lambda env: env.action_space.sample(), argumen
     return returns.mean(), successes.mean()
 
 
+def expert(env):
+    """For the Reach envs. It reads the true state."""
+    return np.clip((env.unwrapped.target - env.unwrapped.hand) / 0.2, -1, 1)
+
+
 def random_play(env_id, episodes):
     return f"random play {play(env_id, episodes)[0]:.1f} over {episodes} episodes"

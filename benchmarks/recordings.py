@@ -4,7 +4,10 @@ import argparse
 import os
 from pathlib import Path
 
-from commands import evaluate, latentpilot, play, score
+import numpy as np
+from commands import evaluate, expert, latentpilot, play, score
+
+from latentpilot.data.envs.examples import Reach
 
 SPARSE = "latentpilot/ReachSparse-v0"
 
@@ -18,15 +21,31 @@ args = parser.parse_args()
 
 
 def demos(folder, common):
-    """The demonstrator is an agent that learned from the dense reward. Both sides share its encoder."""
-    short = "--set", "run.ae_steps=600", "--latent-dim", 12
-    teacher = latentpilot("run", "latentpilot/Reach-v0", "--steps", 8000, *short, "--out", folder / "teacher", *common)
-    # An episode has 21 frames.
-    recording = "--agent", teacher["agent"], "--frames", 20 * 21, "--workers", 1, "--out", folder / "demos"
-    latentpilot("collect", SPARSE, *recording, *common)
+    """A script that reads the true positions stands in for a person. Both sides share one encoder and all settings."""
+    latentpilot("collect", SPARSE, "--frames", 1000, "--out", folder / "frames", *common)
+    encoder = folder / "encoder.safetensors"
+    latentpilot("train-ae", folder / "frames", "--steps", 600, "--latent-dim", 12, "--out", encoder, *common)
+    (folder / "demos").mkdir(exist_ok=True)
+    env, rng = Reach(sparse=True), np.random.default_rng(0)
+    for episode in range(20):
+        frames, actions, rewards = [env.reset(seed=500 + episode)[0]], [], []
+        for _ in range(20):
+            actions.append(np.clip(expert(env) + rng.normal(0, 0.2, 2), -1, 1))
+            frame, reward, *_ = env.step(actions[-1])
+            frames.append(frame)
+            rewards.append(reward)
+        np.savez(folder / "demos" / f"{episode}.npz", obs=frames[:-1], action=actions, reward=rewards)
     print(f"random play: success {play(SPARSE, 200)[1]:.1%}")
-    for steps, given in ((2000, True), (2000, False), (4000, True), (4000, False), (8000, False)):
-        options = "--encoder", teacher["encoder"], "--steps", steps, *(["--demos", folder / "demos"] if given else [])
+    for steps, given in ((2000, True), (2000, False), (4000, True), (4000, False), (8000, False), (16_000, False)):
+        options = (
+            "--encoder",
+            encoder,
+            "--steps",
+            steps,
+            "--set",
+            "sac.gamma=0.9",
+            *["--demos", folder / "demos"] * given,
+        )
         result = evaluate(
             latentpilot("train-agent", SPARSE, *options, "--out", folder / "agent", *common)["agent"], 200
         )

@@ -59,6 +59,8 @@ Encoders = Annotated[
     Option("--encoder", metavar="ENCODER", help=f"A frozen encoder: ours, a .zip, a .pkl or hf:NAME. {_BY_CAMERA}"),
 ]
 
+Dataset = Annotated[Path | None, Option(help="Use these frames instead of collecting.")]
+Address = Annotated[str | None, Option(metavar="RAY", help="Spread the work over this Ray cluster: HOST:PORT or auto.")]
 Frames = Annotated[int | None, Option(min=1, help="Frames to record. Default: 5000, or the preset's.")]
 Algo = Annotated[
     str | None,
@@ -103,7 +105,7 @@ def _value(text: str) -> Any:
     return text
 
 
-def _pairs(option: str, pairs: list[str] | None, prefix: str = "") -> dict[str, Any]:
+def parse_pairs(option: str, pairs: list[str] | None, prefix: str = "") -> dict[str, Any]:
     for pair in pairs or []:
         if "=" not in pair:
             raise LatentpilotError(f"{option} takes KEY=VALUE, not {pair!r}.")
@@ -191,4 +193,4 @@ def settings(
         "ae.sizes": {camera: parse_size(text) for camera, text in sizes.items()} or None,
     }
     given = {name: value for name, value in named.items() if value is not None}
-    return _pairs("--set", sets) | _pairs("--env-arg", env_args, "env.args.") | given
+    return parse_pairs("--set", sets) | parse_pairs("--env-arg", env_args, "env.args.") | given

@@ -50,6 +50,10 @@ def command(*words: object) -> str:
     return shlex.join(["latentpilot", *map(str, words)])
 
 
+def evaluate_command(agent: Path, env: str, *more: object) -> str:
+    return command("evaluate", agent, *(["--env", env] if ":" in env else []), *more)
+
+
 def resume_command(*more: object) -> str:
     """This very command, carried on."""
     return command(*(word for word in sys.argv[1:] if word not in ("--force", "--resume")), *more, "--resume")

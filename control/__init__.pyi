@@ -9,5 +9,6 @@ from .workflows.export import export as export
 from .workflows.imitate import imitate as imitate
 from .workflows.info import info as info
 from .workflows.run import run as run
+from .workflows.sweep import sweep as sweep
 from .workflows.train_ae import train_ae as train_ae
 from .workflows.train_agent import train_agent as train_agent

@@ -22,9 +22,10 @@ HEADER = "agent.json"
 ENCODER = "encoder.safetensors"
 MODEL = "model.zip"
 CURVE = "curve.png"
+PROGRESS = "progress.csv"
 CHECKPOINT = "checkpoint.safetensors"
 EVENTS = "events.out.tfevents.*"
-AGENT_FILES = Contents(HEADER, POLICY, (CHECKPOINT, ENCODER, MODEL, CURVE, "progress.csv", EVENTS))
+AGENT_FILES = Contents(HEADER, POLICY, (CHECKPOINT, ENCODER, MODEL, CURVE, PROGRESS, EVENTS))
 
 
 class Header(Record, frozen=True):

@@ -29,7 +29,7 @@ class Lookout(nn.Module):
     def over(cls, encoders: Mapping[str, Encoder]) -> "Lookout | None":
         """None unless every camera has a score: one that could be covered unnoticed would make the rest mislead."""
         scorers = {key: nn.Sequential(e.prepare, e.drift) for key, e in encoders.items() if e.drift}
-        return cls(scorers) if len(scorers) == len(encoders) else None
+        return cls(scorers) if scorers and len(scorers) == len(encoders) else None
 
     def forward(self, frames: Mapping[str, Tensor]) -> Tensor:
         scores = [scorer(frames[key]) for key, scorer in zip(self._keys, self._scorers, strict=True)]

@@ -1,6 +1,7 @@
 """Plays whole episodes of the plain env with an agent."""
 
 from collections.abc import Callable, Sequence
+from typing import Any, Protocol
 
 from ..data.budget import Budget, stop_requested
 from ..data.envs.player import Episode
@@ -8,13 +9,19 @@ from ..data.envs.pool import EnvPool
 from ..data.envs.worker import Reply
 from ..data.errors import LatentpilotError
 from ..data.progress import Progress
-from .agent import Agent, Pilot
+from .agent import Pilot
 
 # Decisions after which an episode of an env with no time limit is taken to be endless.
 ENDLESS = 10_000
 
 # Called before each decision's step and at each episode's end, with (episode number, worker, reply, pilot).
 Watcher = Callable[[int, int, Reply, Pilot], None]
+
+
+class Playable(Protocol):
+    """An agent, or a baseline that stands in for one."""
+
+    def pilots(self, pool: EnvPool) -> Sequence[Any]: ...
 
 
 def never_ends(pool: EnvPool, steps: int) -> LatentpilotError:
@@ -26,7 +33,7 @@ def never_ends(pool: EnvPool, steps: int) -> LatentpilotError:
 
 def play(
     pool: EnvPool,
-    agent: Agent,
+    agent: Playable,
     seeds: Sequence[int],
     budget: Budget,
     progress: Progress | None = None,

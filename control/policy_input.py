@@ -55,7 +55,9 @@ class PolicyInput(nn.Module):
             self.encoders[key] = next((other for other in self.encoders.values() if _same(other, encoder)), encoder)
         self._registered = nn.ModuleList(dict.fromkeys(self.encoders.values()))
         self._served = [[key for key, own in self.encoders.items() if own is each] for each in self._registered]
-        self.watched = [key for key in schema.cameras if key not in self._goals] or [ACHIEVED]
+        self.watched = [key for key in schema.cameras if key not in self._goals] or [
+            *schema.cameras.keys() & {ACHIEVED}
+        ]
         self._action = Numbers(action_space)
         self.numbers = {key: Numbers.of(sensor) for key, sensor in schema.sensors.items()}
         self._sensors = nn.ModuleList(self.numbers.values())
@@ -69,7 +71,7 @@ class PolicyInput(nn.Module):
         sources += ["image" if ACHIEVED in schema.cameras else "sensor"] * (2 + schema.goal_gap) * self.goal_size
         self.from_images, self.from_action = (torch.from_numpy(np.equal(sources, name)) for name in ("image", "action"))
         self.size = len(sources)
-        self.to(next(iter(self.encoders.values())).mean.device)
+        self.to(next((encoder.mean.device for encoder in self.encoders.values()), "cpu"))
         # Now, so that no step has to wait for it.
         for encoder in self.encoders.values():
             quick(encoder)
@@ -104,7 +106,7 @@ class PolicyInput(nn.Module):
 
     def latent(self, seen: Mapping[str, Tensor]) -> Tensor:
         """The latents that have a history."""
-        return torch.cat([seen[key] for key in self.watched], 1)
+        return torch.cat([seen[key] for key in self.watched] or [next(iter(seen.values()))[:, :0]], 1)
 
     def combine(
         self, seen: Mapping[str, Tensor], last_action: Tensor, state: Tensor, reset: Tensor

@@ -51,11 +51,11 @@ class VecEncode(VecEnvWrapper):
             observe, ignore = ((names,) if isinstance(names, str) else tuple(names) for names in (observe, ignore))
             recipe = Recipe("The env", observe=observe, ignore=ignore)
             schema = infer_schema(venv.observation_space, recipe, lambda: _sample_info(venv))
-        if not schema.cameras:
-            raise LatentpilotError(
-                f"VecEncode found no image in the observation space {venv.observation_space}. To learn from rendered "
-                "frames, wrap each env in gymnasium.wrappers.AddRenderObservation."
-            )
+            if not schema.cameras:
+                raise LatentpilotError(
+                    f"VecEncode found no image in the observation space {venv.observation_space}. To learn from "
+                    "rendered frames, wrap each env in gymnasium.wrappers.AddRenderObservation."
+                )
         # Here a rendered frame arrives in the observation, and so may values from info.
         declared = dict(leaves(venv.observation_space, IMAGE))
         self._schema = replace(schema, rendered=False)

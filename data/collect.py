@@ -4,8 +4,9 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -37,6 +38,16 @@ class Collected:
     timing: Timing | None = None
 
 
+class Tally(NamedTuple):
+    frames: int
+    episodes: int
+    env_steps: int
+
+
+# Takes the folder, a budget whose steps are frames, and a seed.
+Filler = Callable[[Path, Budget, int], Tally]
+
+
 @stop_gently()
 def record(
     pool: EnvPool,
@@ -51,7 +62,14 @@ def record(
     until: Callable[[], bool] = bool,
 ) -> Collected:
     """Record `frames` frames, unless `seconds` or `until` end it. Without `actors`, one per worker, it explores."""
-    budget, steps_before = Budget(frames, seconds), pool.env_steps
+    filler = partial(fill, pool, actors=actors, until=until)
+    return record_with(filler, pool, out, Budget(frames, seconds), seed, append, force)
+
+
+def record_with(
+    filler: Filler, pool: EnvPool, out: PathLike, budget: Budget, seed: int, append: bool, force: bool
+) -> Collected:
+    """Have `filler` write into the dataset `out`, which must suit `pool`'s env."""
     if append:
         DATASET_FILES.settle(Path(out))
         earlier = Dataset(out)
@@ -62,19 +80,24 @@ def record(
             )
         earlier.check_cameras(pool.schema.cameras, pool.recipe.id)
         # Otherwise the same seed would record the same episodes again.
-        seed += len(earlier) << 32
-        folder, writer = Path(out), _fill(pool, Path(out), budget, actors, seed, until)
+        folder, tally = Path(out), filler(Path(out), budget, seed + (len(earlier) << 32))
     else:
         with OutputFolder(out, DATASET_FILES, force) as output:
-            writer = _fill(pool, output.path, budget, actors, seed, until)
+            tally = filler(output.path, budget, seed)
         folder = output.path
-    steps = pool.env_steps - steps_before
-    return Collected(folder, writer.frames, writer.episodes, steps, budget.elapsed, stop_requested(), pool.timing)
+    return Collected(folder, *tally, budget.elapsed, stop_requested(), pool.timing)
 
 
-def _fill(
-    pool: EnvPool, folder: Path, budget: Budget, actors: Sequence[Actor] | None, seed: int, until: Callable[[], bool]
-) -> DatasetWriter:
+def fill(
+    pool: EnvPool,
+    folder: Path,
+    budget: Budget,
+    seed: int,
+    actors: Sequence[Actor] | None = None,
+    until: Callable[[], bool] = bool,
+) -> Tally:
+    """Add a recording to a folder, which others may be adding to as well."""
+    steps_before = pool.env_steps
     seeds = env_seeds(seed, "collect", len(pool))
     actors = actors or [explorer_for(pool.actions, pool.recipe, env_seed + 1) for env_seed in seeds]
     numbers = itertools.count()
@@ -121,7 +144,7 @@ def _fill(
         for index in range(len(pool)):
             pool.receive(index)
         pool.rest()
-    return writer
+    return Tally(writer.frames, writer.episodes, pool.env_steps - steps_before)
 
 
 def _copy(view: View) -> View:

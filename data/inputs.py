@@ -54,8 +54,21 @@ def infer_schema(
         {key: part for key, part in chosen.items() if isinstance(part, FrameSpec)},
         {key: part for key, part in chosen.items() if isinstance(part, Sensor)},
         rendered,
-        goals=all(key in chosen for key in GOALS) and _alike(chosen[ACHIEVED], chosen[DESIRED]),
+        goals=_has_goals(chosen),
     )
+
+
+def state_schema(space: spaces.Space[Any], recipe: Recipe) -> Schema:
+    """The state that a rendered frame would hide, with no camera at all."""
+    own = {key: part for key, leaf in leaves(space, STATE) if (part := _declared(leaf, recipe))}
+    sensors = {key: part for key, part in own.items() if isinstance(part, Sensor) and not _under(key, recipe.ignore)}
+    if not sensors or any(isinstance(part, FrameSpec) for part in own.values()):
+        raise LatentpilotError(f"{recipe.id} has no state apart from its images. Leave state out of --compare.")
+    return Schema({}, sensors, goals=_has_goals(sensors))
+
+
+def _has_goals(parts: Mapping[str, Part]) -> bool:
+    return all(key in parts for key in GOALS) and _alike(parts[ACHIEVED], parts[DESIRED])
 
 
 def _under(key: str, names: Iterable[str]) -> bool:

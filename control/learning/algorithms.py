@@ -5,7 +5,9 @@ from functools import cache
 from typing import Any, get_args
 
 import numpy as np
+import stable_baselines3
 import torch
+from gymnasium import spaces
 from stable_baselines3 import A2C, DQN, PPO, SAC, TD3
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.noise import NormalActionNoise
@@ -19,7 +21,7 @@ from ..settings import A2cSettings, Algo, PpoSettings, ReplaySettings, Settings
 from .fast import FastDDPG, FastDQN, FastSAC, FastTD3
 from .following import following
 from .hindsight import Hindsight
-from .off_policy import OffPolicy
+from .off_policy import OffPolicy, with_layer_norm
 from .ppo import FastPPO
 
 _ON_POLICY = "ppo", "a2c", "recurrent-ppo"
@@ -60,15 +62,13 @@ def choose_algorithm(settings: Settings, actions: ActionMap, demos: bool = False
     return algo
 
 
+def section_name(algo: Algo) -> str:
+    """The table of settings that an algorithm reads."""
+    return {"tqc": "sac", "ddpg": "td3", "recurrent-ppo": "ppo"}.get(algo, algo)
+
+
 def replay_settings(settings: Settings, algo: Algo) -> ReplaySettings | None:
-    sections = {
-        "sac": settings.sac,
-        "tqc": settings.sac,
-        "td3": settings.td3,
-        "ddpg": settings.td3,
-        "dqn": settings.dqn,
-    }
-    return sections.get(algo)
+    return None if algo in _ON_POLICY else getattr(settings, section_name(algo))
 
 
 def _contrib(algo: str) -> Any:
@@ -92,6 +92,19 @@ def build_model(
         options |= {"hindsight": hindsight, "n_steps": 1} if hindsight else {}
     kind = following(kind, greedy_policy) if settings.env.realtime else kind
     return kind("MlpLstmPolicy" if algo == "recurrent-ppo" else "MlpPolicy", venv, seed=seed, device=device, **options)
+
+
+def build_cnn_model(venv: VecEnv, settings: Settings, algo: Algo, seed: int, device: torch.device) -> BaseAlgorithm:
+    """The stock algorithm with a CNN of its own, and otherwise the same settings. The caller scales the rewards."""
+    section, several = replay_settings(settings, algo), isinstance(venv.observation_space, spaces.Dict)
+    _, options = _off_policy(venv, settings, algo, section) if section else _on_policy(venv, settings, algo)
+    name = "RecurrentPPO" if algo == "recurrent-ppo" else algo.upper()
+    kind = getattr(stable_baselines3, name, None) or getattr(_contrib(algo), name)
+    policy = kind.policy_aliases[f"{'MultiInput' if several else 'Cnn'}{'Lstm' * (algo == 'recurrent-ppo')}Policy"]
+    policy = with_layer_norm(policy) if options.get("layer_norm") else policy
+    options = {name: value for name, value in options.items() if name not in ("layer_norm", "reward_scale", "overlap")}
+    # SB3 has no n-step returns for a Dict.
+    return kind(policy, venv, seed=seed, device=device, **options | ({"n_steps": 1} if section and several else {}))
 
 
 def _off_policy(venv: VecEnv, settings: Settings, algo: Algo, section: ReplaySettings) -> tuple[Any, dict[str, Any]]:
@@ -153,6 +166,10 @@ def end_episodes(model: BaseAlgorithm) -> None:
     """Give up the episodes in progress, so that the envs can be lent out. The next `learn` resets them."""
     if isinstance(model, OffPolicy):
         model.end_episodes()
+    elif (replay := getattr(model, "replay_buffer", None)) and replay.size():
+        # As time-outs, so that no n-step return reaches into the next episode.
+        going = replay.dones[replay.pos - 1] == 0
+        replay.dones[replay.pos - 1, going] = replay.timeouts[replay.pos - 1, going] = 1
     model._last_obs = None
 
 

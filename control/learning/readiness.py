@@ -23,7 +23,7 @@ from ..goals import goal_reward
 from ..pool_env import PoolVecEnv
 from ..settings import Algo, Settings
 from ..vec_encode import VecEncode
-from .algorithms import build_model, replay_settings
+from .algorithms import build_model, replay_settings, section_name
 from .hindsight import Hindsight
 
 # No env is faster than this through a pool, so a time budget bounds the replay.
@@ -78,8 +78,7 @@ def check_room(pool: EnvPool, width: int, settings: Settings, algo: Algo, budget
     if section:
         rows = min(section.buffer_size, budget.steps / pool.recipe.repeat, _MOST_DECISIONS_A_SECOND * budget.seconds)
     size = math.ceil(rows) * (4 * width + _ROW_BYTES + _GOAL_ROW_BYTES * settings.agent.her)
-    name = {"tqc": "sac", "ddpg": "td3"}.get(algo, algo)
-    advice = f"Make the replay smaller with --set {name}.buffer_size=N." if section else ""
+    advice = f"Make the replay smaller with --set {section_name(algo)}.buffer_size=N." if section else ""
     check_memory(_COPIES_IN_MEMORY * size, f"A replay of {rows:,.0f} decisions, with its checkpoints,", advice)
     check_disk(folder, _COPIES_ON_DISK * size + _OTHER_FILES, "The agent, with its checkpoints,", advice)
 
@@ -87,7 +86,7 @@ def check_room(pool: EnvPool, width: int, settings: Settings, algo: Algo, budget
 def identity(pool: EnvPool, settings: Settings, algo: Algo) -> dict[str, Any]:
     """What a resumed training must share with its checkpoint, beside the encoders, by the names that users know."""
     recipe = {f"env.{key}": value for key, value in msgspec.structs.asdict(pool.recipe).items() if key not in TIMEOUTS}
-    name = {"tqc": "sac", "ddpg": "td3", "recurrent-ppo": "ppo"}.get(algo, algo)
+    name = section_name(algo)
     shaping = "hidden", "activation", "layer_norm", "buffer_size", "reward_scale", "lstm_size"
     parts = {
         **recipe,

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,9 +11,7 @@ from typing import Any
 
 import torch
 from msgspec.structs import replace
-from stable_baselines3 import DQN
 from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.utils import ConstantSchedule
 
 from ...ae.encoder import Encoder
 from ...ae.snapshot import load_snapshot, save_snapshot
@@ -38,15 +36,16 @@ from .logs import Logs
 from .off_policy import OffPolicy
 from .pace import Pace
 from .readiness import build, check_goals, check_room, identity, same_encoder
+from .schedules import Schedules
 from .sensors import measure_sensors
 
-_LOG_ROWS = 200
-# A small budget must not all go to random play.
-_MOST_WARM_UP = 0.2
 # If the time is up and no episode has ever ended, this many steps show that it was not for lack of time.
 _SUSPECT_STEPS = 1000
 # Updates on the demonstrations alone, before the first step.
 _DEMO_UPDATES = 1000
+
+# Hears the number of each evaluation but the last, and the best return so far.
+Interim = Callable[[int, float], None]
 
 
 @dataclass(frozen=True)
@@ -99,9 +98,9 @@ class Session(BaseCallback):
         self._seeds = env_seeds(seed, "select", settings.agent.eval_episodes)
         self._venv, self._algorithm = build(self.env, schema, encoders, settings, algo, seed, device)
         check_room(pool, self._venv.policy_input.size, settings, algo, budget, folder)
-        self._rate = self._algorithm.lr_schedule(1.0)
+        self._schedules = Schedules(self._algorithm, settings)
         self.pace = Pace(self.env, budget, len(self._seeds), later_evaluations)
-        self._rows, self._status, self._stretch, self._may_pause = 0, "", 1, False
+        self._status, self._stretch, self._may_pause = "", 1, False
         self._finished, self._evaluation_seconds = False, 0.0
         self.kept_steps: int | None = None
         self.kept_return: float | None = None
@@ -114,7 +113,7 @@ class Session(BaseCallback):
         elif demos is not None:
             self._study(demos)
 
-    def train(self) -> TimeSplit:
+    def train(self, interim: Interim | None = None) -> TimeSplit:
         evaluations, self._interval = (
             self._settings.agent.evaluations,
             Interval(self._settings.agent.checkpoint_seconds),
@@ -129,8 +128,11 @@ class Session(BaseCallback):
                     end_episodes(self._algorithm)
                     last = self.pace.over() or self._stretch == evaluations
                     self._evaluate(last)
-                    self._finished, self._stretch = last and not stop_requested(), min(self._stretch + 1, evaluations)
+                    done, self._finished = self._stretch, last and not stop_requested()
+                    self._stretch = min(done + 1, evaluations)
                     self._checkpoint()
+                    if interim and not last and self.kept_return is not None:
+                        interim(done, self.kept_return)
                 self._progress.update(self.pace.used() if stop_requested() else 1.0, self._describe())
         except (LatentpilotError, FloatingPointError, ValueError) as error:
             if isinstance(error, FloatingPointError) or not is_finite(self._algorithm):
@@ -199,7 +201,7 @@ class Session(BaseCallback):
         used = self.pace.used()
         self._stretch = min(saved["stretch"], math.floor(used * self._settings.agent.evaluations) + 1)
         self._finished = saved["finished"] and self.pace.over()
-        self._follow_schedules(used)
+        self._schedules.advance(used)
         say(f"Resuming after {self.env.env_steps:,} env steps.")
 
     def _diverged(self) -> LatentpilotError:
@@ -217,22 +219,12 @@ class Session(BaseCallback):
 
     def _on_step(self) -> bool:
         used = self.pace.used()
-        if used * _LOG_ROWS >= self._rows:
-            self._rows = math.floor(used * _LOG_ROWS) + 1
-            self._follow_schedules(used)
+        if self._schedules.advance(used):
             self._take_stock()
         self._progress.update(used, f"{self.env.env_steps:,} steps{self._status}")
         pause = self._may_pause and used >= self._stretch / self._settings.agent.evaluations
         self._may_pause = False
         return not (pause or self.pace.over())
-
-    def _follow_schedules(self, used: float) -> None:
-        model, final, dqn = self._algorithm, self._settings.agent.final_rate, self._settings.dqn
-        model.lr_schedule = ConstantSchedule(self._rate * min(1.0, final + 2 * (1 - final) * (1 - used)))
-        if used >= _MOST_WARM_UP and isinstance(model, OffPolicy):
-            model.learning_starts = min(model.learning_starts, model.num_timesteps)
-        if isinstance(model, DQN):
-            model.exploration_schedule = ConstantSchedule(max(dqn.final_random, 1 - used / dqn.exploration))
 
     def _take_stock(self) -> None:
         if not is_finite(self._algorithm):

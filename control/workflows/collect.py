@@ -3,8 +3,8 @@
 from functools import partial
 from typing import TYPE_CHECKING
 
-from ...data.budget import stop_gently
-from ...data.collect import Collected, record
+from ...data.budget import Budget, stop_gently
+from ...data.collect import Collected, record, record_with
 from ...data.dataset import Dataset, is_dataset
 from ...data.envs.checks import check_start
 from ...data.envs.limit import check_realtime, need_home
@@ -12,6 +12,8 @@ from ...data.envs.pool import EnvPool
 from ...data.errors import LatentpilotError
 from ...data.files import OutputFolder, PathLike
 from ...data.shard import DATASET_FILES
+from ..cluster import cluster
+from ..collectors import fill_from_nodes
 from ..resolve import Overrides, resolve, resolve_after
 
 if TYPE_CHECKING:
@@ -29,6 +31,7 @@ def collect(
     teleop: bool = False,
     encoder: "Encoders | None" = None,
     append: bool = False,
+    address: str | None = None,
     seed: int = 0,
     device: str = "cpu",
     force: bool = False,
@@ -38,6 +41,7 @@ def collect(
     """Record frames from `env`, exploring at random or playing `agent`.
 
     With `teleop`, a person drives in real time, and sees each frame as `encoder` rebuilds it.
+    With `address`, every node of that Ray cluster records a share.
     """
     if teleop and agent is not None:
         raise LatentpilotError("Only one can drive. Give one of --teleop and --agent.")
@@ -58,6 +62,8 @@ def collect(
     else:
         chosen = resolve_after(Dataset(out).recipe if append else None, env, config, settings, collect=flags)
     fill = partial(record, out=out, frames=chosen.collect.frames, seed=seed, append=append, force=force)
+    if address is not None and chosen.env.realtime:
+        raise LatentpilotError("A real env cannot be copied over a cluster. Leave out --address.")
     if teleop:
         from ..teleop import Teleop, display
 
@@ -67,11 +73,15 @@ def collect(
         with display(), EnvPool(chosen.env) as pool:
             person = Teleop(pool, _encoders(pool, encoder))
             return fill(pool, actors=[person], until=person.closed)
-    with EnvPool(chosen.env, chosen.workers) as pool:
+    with EnvPool(chosen.env, 1 if address else chosen.workers) as pool:
         actors = player.pilots(pool) if player else None
         if chosen.checks:
             check_start(pool, seed)
-        return fill(pool, actors=actors)
+        if address is None:
+            return fill(pool, actors=actors)
+        with cluster(address):
+            collectors = partial(fill_from_nodes, chosen, agent, device)
+            return record_with(collectors, pool, out, Budget(chosen.collect.frames), seed, append, force)
 
 
 def _encoders(pool: EnvPool, given: "Encoders | None") -> dict[str, "Encoder"]:

@@ -10,7 +10,6 @@ from pathlib import Path
 import msgspec
 
 from ...ae.device import pick_device
-from ...ae.settings import AeSettings
 from ...ae.store import Encoders
 from ...ae.train import picture_path, train_encoder
 from ...data.budget import Budget, stop_gently, stop_requested
@@ -29,14 +28,12 @@ from ..learning.readiness import check_goals
 from ..learning.session import TimeSplit
 from ..resolve import Overrides, resolve_after
 from ..settings import Settings
+from ..shares import ae_share, collect_share
 from ..video import check_video
 from .evaluate import evaluate_on
 from .journal import Journal, open_journal
 from .train_agent import agent_budget, resolve_for, train_on
 
-# Collection takes at most this share of a step budget.
-_COLLECTED_STEPS = 0.2
-_MOST_AE_SECONDS = 150.0
 _ENCODER = "encoder.safetensors"
 
 
@@ -185,7 +182,7 @@ def _learn_to_see(
     if journal.is_past("encoder"):
         return replace(result, encoder=path, picture=picture_path(path))
     carry_on = journal.enter("encoder")
-    ae, begun = _ae_settings(settings, budget), budget.elapsed
+    ae, begun = ae_share(settings, budget), budget.elapsed
     trained = train_encoder(frames, path, ae, seed=journal.seed, device=device, force=journal.forced, resume=carry_on)
     budget.spend(max(0.0, trained.seconds - (budget.elapsed - begun)))
     return replace(result, encoder=trained.encoder, picture=trained.picture, val_psnr=trained.val_psnr)
@@ -194,8 +191,7 @@ def _learn_to_see(
 def _collect(pool: EnvPool, out: Path, settings: Settings, budget: Budget, journal: Journal) -> Path:
     if journal.is_past("dataset"):
         return out
-    count = int(min(settings.collect.frames, max(2, _COLLECTED_STEPS * budget.steps / pool.recipe.repeat)))
-    seconds = settings.run.collect_share * budget.seconds if math.isfinite(budget.seconds) else None
+    count, seconds = collect_share(settings, budget)
     # A replacement that was cut short starts again, as the frames in the folder are then the old ones.
     append = journal.enter("dataset") and not journal.forced and is_dataset(out)
     held = len(Dataset(out)) if append else 0
@@ -205,16 +201,6 @@ def _collect(pool: EnvPool, out: Path, settings: Settings, budget: Budget, journ
     done = record(pool, out, count - held, seconds=seconds, seed=journal.seed, append=append, force=journal.forced)
     journal.env_steps += done.env_steps
     return done.dataset
-
-
-def _ae_settings(settings: Settings, budget: Budget) -> AeSettings:
-    ae = settings.ae
-    if not math.isfinite(budget.seconds):
-        return ae if ae.steps or ae.minutes else msgspec.structs.replace(ae, steps=settings.run.ae_steps)
-    seconds = min(settings.run.ae_share * budget.seconds, _MOST_AE_SECONDS)
-    if ae.steps or ae.minutes:
-        seconds = min(60 * (ae.minutes or math.inf), budget.seconds_left / 2)
-    return msgspec.structs.replace(ae, minutes=max(seconds, 0.01) / 60)
 
 
 def _new_folder(env: str) -> Path:

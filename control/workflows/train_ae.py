@@ -6,6 +6,7 @@ from os import PathLike as OsPathLike
 from pathlib import Path
 
 from ...ae.store import Encoders
+from ...ae.team import torchrun_team
 from ...ae.train import TrainedEncoder, train_encoder, unfinished_settings
 from ...data.files import ENCODER_MARK, PathLike, check_file_free
 from ...data.importers.opening import open_frames
@@ -26,14 +27,20 @@ def train_ae(
     config: PathLike | None = None,
     settings: Overrides | None = None,
 ) -> TrainedEncoder:
-    """Train an encoder, with the preset of the env that the frames came from. `start` is one to fine-tune."""
+    """Train an encoder, with the preset of the env that the frames came from. `start` is one to fine-tune.
+
+    Under `torchrun`, every process makes this call, and they train one encoder together.
+    """
     started = time.monotonic()
     check_file_free(Path(out), force or resume, ENCODER_MARK)
     earlier = {"ae": unfinished} if resume and (unfinished := unfinished_settings(out)) else None
-    with open_frames(*([datasets] if isinstance(datasets, str | OsPathLike) else datasets)) as dataset:
+    sources = [datasets] if isinstance(datasets, str | OsPathLike) else datasets
+    with torchrun_team(device) as team, open_frames(*sources) as dataset:
         if minutes is not None and minutes > 0:
             minutes = max(minutes - (time.monotonic() - started) / 60, 1e-3)
         env = dataset.recipe.id if dataset.recipe else ""
         # An encoder that is fine-tuned keeps its own shape, whatever the preset's is.
         chosen = resolve("" if start else env, config, settings, None, earlier, ae={"steps": steps, "minutes": minutes})
-        return train_encoder(dataset, out, chosen.ae, start=start, seed=seed, device=device, force=force, resume=resume)
+        return train_encoder(
+            dataset, out, chosen.ae, start=start, seed=seed, device=device, force=force, resume=resume, team=team
+        )

@@ -19,7 +19,7 @@ from ...data.envs.pool import EnvPool
 from ...data.files import OutputFolder, PathLike, current
 from ...data.importers.opening import open_frames
 from ..agent_files import AGENT_FILES, CURVE, Header, resumable
-from ..learning.session import Session, TimeSplit
+from ..learning.session import Interim, Session, TimeSplit
 from ..resolve import Overrides, resolve_after
 from ..settings import AgentSettings, Settings
 
@@ -107,6 +107,7 @@ def train_on(
     demos: PathLike | None = None,
     earlier: Header | None = None,
     later_evaluations: int = 0,
+    interim: Interim | None = None,
 ) -> tuple[TrainedAgent, int]:
     """Train in a borrowed pool. Also returns how many episodes each later evaluation has time for."""
     encoders = encoders_for(pool.schema.cameras, encoder, pool.recipe.id)
@@ -133,7 +134,7 @@ def train_on(
                 earlier,
             )
         others = pool.env_steps - session.env.env_steps
-        split = session.train()
+        split = session.train(interim)
     steps = measuring + session.env.env_steps
     eval_steps = pool.env_steps - session.env.env_steps - others
     trained = TrainedAgent(

@@ -11,7 +11,7 @@ from gymnasium.wrappers import TimeLimit
 from numpy.typing import NDArray
 
 from ..errors import LatentpilotError
-from ..inputs import infer_schema
+from ..inputs import infer_schema, state_schema
 from ..schema import ACHIEVED, DESIRED, INFO, STATE, Observation, Schema, leaves
 from .actions import ActionMap, map_actions
 from .declared import breaches
@@ -61,13 +61,16 @@ class Outcome(NamedTuple):
 class Player:
     """One env behind the interface that collection, training and evaluation share. A real one has a `guard`."""
 
-    def __init__(self, env: gym.Env[Any, Any], recipe: Recipe, guard: Guard | None = None) -> None:
+    def __init__(self, env: gym.Env[Any, Any], recipe: Recipe, guard: Guard | None = None, blind: bool = False) -> None:
         self.env, self._guard = env, guard
         self._reset, self._step = (guard.reset, guard.step) if guard else (env.reset, self._plain_step)
         self._recipe = recipe
         self._actions = map_actions(env.action_space, recipe)
-        self._schema = infer_schema(env.observation_space, recipe, self._sample_info, self._sample_frame)
-        if not self._schema.cameras:
+        if blind:
+            self._schema = state_schema(env.observation_space, recipe)
+        else:
+            self._schema = infer_schema(env.observation_space, recipe, self._sample_info, self._sample_frame)
+        if not self._schema.keys:
             raise LatentpilotError(
                 f"{recipe.id} has no image in its observation, and renders none. Put a camera image in the "
                 'observation, or make render() return one for render_mode="rgb_array".'

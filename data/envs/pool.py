@@ -73,9 +73,10 @@ class EnvPool:
 
     The frames in a reply are shared memory, valid until that worker's next command. Use it in a `with` block.
     In real time there is one worker, whatever is asked for, seeds are dropped, and `timing` counts the late steps.
+    A `blind` pool draws nothing, and gives the state that rendered frames would hide.
     """
 
-    def __init__(self, recipe: Recipe, workers: int | None = None) -> None:
+    def __init__(self, recipe: Recipe, workers: int | None = None, blind: bool = False) -> None:
         if recipe.realtime:
             check_realtime(recipe)
         self.recipe = recipe
@@ -91,18 +92,18 @@ class EnvPool:
         # Python waits for its children at exit, and they wait for their pipes to close.
         atexit.register(self.close)
         try:
-            self._start(1 if recipe.realtime else workers or default_workers())
+            self._start(1 if recipe.realtime else workers or default_workers(), blind)
         except BaseException:
             self.close()
             raise
 
-    def _start(self, workers: int) -> None:
+    def _start(self, workers: int, blind: bool) -> None:
         context = multiprocessing.get_context("spawn")
         spec = cloudpickle.dumps(registered_spec(self.recipe.id))
         with light_children():
             for _ in range(workers):
                 ours, theirs = context.Pipe()
-                process = context.Process(target=serve, args=(theirs, self.recipe, spec))
+                process = context.Process(target=serve, args=(theirs, self.recipe, spec, blind))
                 process.start()
                 theirs.close()
                 self._pipes.append(ours)
@@ -110,8 +111,8 @@ class EnvPool:
         timeout = max(START_SECONDS, self.recipe.timeout)
         descriptions: list[Description] = [self._answer(index, timeout) for index in range(workers)]
         self.schema, self.actions, self.time_limit, self.fps, self.computes_reward = descriptions[0]
-        if self.recipe.realtime:
-            self._slots.append([{}, {}])
+        if self.recipe.realtime or blind:
+            self._slots = [[{}, {}]] * workers
         # A file, not /dev/shm, which containers keep small. The system serves both from the same page cache.
         for index in range(len(self._slots), workers):
             path = os.path.join(self._folder.name, str(index))

@@ -49,7 +49,7 @@ def map_frames(path: str, schema: Schema) -> list[Observation]:
 
 
 class _Server:
-    def __init__(self, recipe: Recipe, spec: bytes, cleanup: ExitStack) -> None:
+    def __init__(self, recipe: Recipe, spec: bytes, blind: bool, cleanup: ExitStack) -> None:
         self._id = recipe.id
         # The spec comes from our own parent process, never from a file. Reading it may import the env's package.
         allow_headless()
@@ -58,7 +58,7 @@ class _Server:
         self.guard = Guard(env, recipe) if recipe.realtime else None
         if self.guard:
             cleanup.callback(self.guard.close)
-        self.player = Player(env, recipe, self.guard)
+        self.player = Player(env, recipe, self.guard, blind)
         self.description = self.player.describe()
         self._with_state = False
         self.guests: list[Any] = []
@@ -126,7 +126,7 @@ def leave_signals_to_parent() -> None:
             signal.signal(getattr(signal, name), signal.SIG_IGN)
 
 
-def serve(pipe: Any, recipe: Recipe, spec: bytes) -> None:
+def serve(pipe: Any, recipe: Recipe, spec: bytes, blind: bool) -> None:
     """Answer (method, arguments) with (error, result) until the pipe closes."""
     leave_signals_to_parent()
     # What an env prints must not mix with a command's JSON.
@@ -139,7 +139,7 @@ def serve(pipe: Any, recipe: Recipe, spec: bytes) -> None:
     keep_freed_memory()
     with ExitStack() as cleanup, suppress(EOFError, OSError):
         try:
-            server = _Server(recipe, spec, cleanup)
+            server = _Server(recipe, spec, blind, cleanup)
         except Exception as error:
             pipe.send((_explain(error, recipe), None))
             return

@@ -1,0 +1,1 @@
+"""Many runs of one task: seeds, trials of settings, and baselines."""

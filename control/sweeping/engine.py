@@ -1,0 +1,121 @@
+"""Hands a sweep's runs to Ray Tune, with Optuna to choose trials and ASHA to stop poor ones.
+
+Tune's own files are pickles, so none is ever read. A resumed search is told its earlier trials again, from ours.
+"""
+
+import math
+import tempfile
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from ...data.budget import stop_requested
+from ...data.errors import LatentpilotError
+from ...data.progress import Progress
+from ..cluster import need, nodes, work_in
+from .plan import Job, Plan, outcomes
+from .space import distributions, to_changes, to_point
+
+# Times that one run may lose its node or its process.
+_RETRIES = 3
+# Of the trials that reach half of the budget, one in this many goes on.
+_THINNING = 3
+_RANDOM_TRIALS = 6
+
+
+@dataclass(frozen=True)
+class Engine:
+    plan: Plan
+    work: Path
+    device: str
+    cpus: int
+    cwd: str
+
+    def search(self, trials: int) -> None:
+        plan, optuna, tune = self.plan, need("optuna"), need("ray.tune")
+        optuna.logging.set_verbosity(optuna.logging.ERROR)
+        known = [to_point(plan.space, each.job.changes) for each in outcomes(self.work) if each.job.trial]
+        sampler = optuna.samplers.TPESampler(n_startup_trials=_RANDOM_TRIALS, seed=plan.seed + len(known))
+        aim, stages = {"metric": "score", "mode": "max"}, plan.settings["agent"]["evaluations"]
+        searcher = need("ray.tune.search.optuna").OptunaSearch(
+            distributions(plan), points_to_evaluate=known, sampler=sampler, **aim
+        )
+        scheduler = tune.schedulers.ASHAScheduler(
+            time_attr="stage", max_t=stages, grace_period=max(1, stages // 2), reduction_factor=_THINNING, **aim
+        )
+        count = max(trials, len(known))
+        options = {"search_alg": searcher, "scheduler": scheduler, "num_samples": count}
+        self._tune("search", count, partial(_trial, plan), {}, options)
+
+    def run(self, jobs: Sequence[Job]) -> None:
+        done = [each.job for each in outcomes(self.work) if each.mean_return is not None]
+        if left := [job for job in jobs if job not in done]:
+            grid = {"index": need("ray.tune").grid_search(list(range(len(left))))}
+            self._tune("seeds", len(left), lambda point: left[point["index"]], grid, {})
+
+    def _tune(
+        self, title: str, count: int, choose: Callable[[Any], Job], grid: dict[str, Any], options: dict[str, Any]
+    ) -> None:
+        tune, alive = need("ray.tune"), nodes()
+        cpus = min(self.cpus, max(node.cpus for node in alive))
+        slots, gpus = sum(node.cpus // cpus for node in alive), sum(node.gpus for node in alive)
+        # The networks are small, so runs share GPUs evenly.
+        share = math.floor(100 / math.ceil(slots / gpus)) / 100 if gpus and self.device != "cpu" else 0
+
+        def trainable(point: dict[str, Any]) -> None:
+            self._work_on(choose(point))
+
+        class Watch(tune.Callback):
+            def on_step_end(self, iteration: int, trials: list[Any], **info: Any) -> None:
+                ended = sum(trial.is_finished() for trial in trials)
+                progress.update(ended / count, f"{ended} of {count} runs have ended")
+
+            def __getstate__(self) -> dict[str, Any]:
+                return {}
+
+        class Interrupt(tune.Stopper):
+            def __call__(self, trial_id: str, result: dict[str, Any]) -> bool:
+                return False
+
+            def stop_all(self) -> bool:
+                return stop_requested()
+
+        with tempfile.TemporaryDirectory(prefix=".tune-", dir=self.work, ignore_cleanup_errors=True) as storage:
+            with Progress(title) as progress, warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                results = tune.run(
+                    trainable,
+                    config=grid,
+                    resources_per_trial={"cpu": cpus, "gpu": share},
+                    # Optuna learns only from trials that ended before it was asked for the next.
+                    max_concurrent_trials=slots if options else None,
+                    max_failures=_RETRIES,
+                    raise_on_failed_trial=False,
+                    reuse_actors=True,
+                    storage_path=storage,
+                    stop=Interrupt(),
+                    callbacks=[Watch()],
+                    verbose=0,
+                    **options,
+                )
+            if broken := [trial for trial in results.trials if trial.status == "ERROR"]:
+                reason = str(broken[0].get_error()).strip().splitlines()[-1]
+                raise LatentpilotError(f"A run broke {_RETRIES + 1} times: {reason}\n--resume carries on.")
+
+    def _work_on(self, job: Job) -> None:
+        from .job import run_job
+
+        def report(stage: int, score: float) -> None:
+            need("ray.tune").report({"stage": stage, "score": score})
+
+        work_in(self.cwd)
+        outcome = run_job(self.plan, job, self.work, self.device, report)
+        if outcome.mean_return is not None:
+            report(self.plan.settings["agent"]["evaluations"], outcome.mean_return)
+
+
+def _trial(plan: Plan, point: dict[str, Any]) -> Job:
+    return Job(plan.seed, to_changes(plan.space, point), trial=True)

@@ -1,0 +1,47 @@
+"""Datasets and encoders, made once for all the runs whose settings and seed would make the same."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from ...ae.train import train_encoder
+from ...data.budget import Budget
+from ...data.collect import record
+from ...data.envs.pool import EnvPool
+from ...data.importers.opening import open_frames
+from ..settings import Settings
+from ..shares import ae_share, collect_share
+from .plan import Cost, digest, in_turn, read, write
+
+
+def shared_encoder(
+    pool: EnvPool, settings: Settings, dataset: str | None, seed: int, device: str, budget: Budget, shared: Path
+) -> tuple[Path, int]:
+    """The encoder that `run` would train, and the env steps that its frames took. `budget` is charged their time."""
+    frames, steps = Path(dataset or ""), 0
+    if dataset is None:
+        count, seconds = collect_share(settings, budget)
+        frames = shared / f"dataset-{digest([settings.env, len(pool), count, seconds, seed])}" / "dataset"
+        steps = _once(
+            frames.parent, budget, lambda: record(pool, frames, count, seconds=seconds, seed=seed, force=True).env_steps
+        )
+    source = dataset or frames.parent.name
+    encoder = shared / f"encoder-{digest([source, settings.ae, settings.run, seed])}" / "encoder.safetensors"
+
+    def train() -> int:
+        with open_frames(frames) as opened:
+            train_encoder(opened, encoder, ae_share(settings, budget), seed=seed, device=device, force=True)
+        return 0
+
+    _once(encoder.parent, budget, train)
+    return encoder, steps
+
+
+def _once(folder: Path, budget: Budget, make: Callable[[], int]) -> int:
+    """`make` returns its env steps. A run pays what the making took, however long it waited itself."""
+    before = budget.elapsed
+    with in_turn(folder):
+        if (cost := read(folder / "cost.json", Cost)) is None:
+            budget.spend(before - budget.elapsed)
+            cost = write(folder / "cost.json", Cost(make(), budget.elapsed - before))
+    budget.spend(before + cost.seconds - budget.elapsed)
+    return cost.env_steps
