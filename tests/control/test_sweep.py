@@ -18,7 +18,7 @@ from latentpilot.data import Dataset
 
 BIN = Path(sys.executable).parent
 ISOLATE = ["unshare", "--map-root-user", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
-SWITCHES = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+SWITCHES = {"RAY_USAGE_STATS_ENABLED": "0"}
 ADDRESS = "127.0.0.1:6379"
 QUICK = """
 workers = 2
@@ -56,8 +56,11 @@ class Island:
     def node(self, *words):
         fixed = "--block", "--num-cpus=1", "--node-ip-address=127.0.0.1", "--object-store-memory=100000000"
         node = self.start("ray", "start", *fixed, *words, cwd="/", stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
-        assert any("Ray runtime started" in line for line in node.stdout)
-        return node
+        for line in node.stdout:
+            print(line, end="")
+            if "Ray runtime started" in line:
+                return node
+        pytest.fail("The node did not start.")
 
     def worker(self):
         return self.node(f"--address={ADDRESS}")
