@@ -1,21 +1,17 @@
 """Records what actors see in a pool of envs."""
 
-import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
-
-import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from typing import NamedTuple
 
 from .budget import Budget, stop_gently, stop_requested
 from .dataset import Dataset
 from .envs.guard import Timing
 from .envs.pool import EnvPool, env_seeds
-from .envs.worker import View
+from .envs.takes import Take, takes
 from .errors import LatentpilotError
 from .explore import Actor, explorer_for
 from .files import OutputFolder, PathLike
@@ -96,56 +92,39 @@ def fill(
     actors: Sequence[Actor] | None = None,
     until: Callable[[], bool] = bool,
 ) -> Tally:
-    """Add a recording to a folder, which others may be adding to as well."""
-    steps_before = pool.env_steps
-    seeds = env_seeds(seed, "collect", len(pool))
-    actors = actors or [explorer_for(pool.actions, pool.recipe, env_seed + 1) for env_seed in seeds]
-    numbers = itertools.count()
-    episodes = [next(numbers) for _ in seeds]
-    # A frame is written once its reward is known.
-    waiting: dict[int, tuple[View, NDArray[Any]]] = {}
-    for index, env_seed in enumerate(seeds):
-        actors[index].reset()
-        pool.reset(index, env_seed, training=True, with_state=True)
-
-    with (
-        DatasetWriter(folder, pool.schema.cameras, pool.recipe, pool.schema, pool.actions) as writer,
-        Progress("collect") as progress,
-    ):
-
-        def write(episode: int, view: View, **values: ArrayLike) -> None:
-            sensors = {key: view.observation[key] for key in pool.schema.sensors} | view.state
-            if writer.frames < budget.steps:
-                writer.add(episode, view.observation, values | {f"sensors/{key}": v for key, v in sensors.items()})
-
-        # Workers take turns, so that a seed repeats. Each steps again while its last frame is being written.
-        for index in itertools.cycle(range(len(pool))):
-            view, outcome, last = pool.receive(index)
-            view, last = _copy(view), last and _copy(last)
-            if not waiting and math.isinf(budget.seconds):
-                size = sum(len(Deflater()(view.observation[key])) for key in pool.schema.cameras)
+    """Add to a folder, which others may be adding to as well. `budget` counts frames."""
+    steps_before, seeds, cameras = pool.env_steps, env_seeds(seed, "collect", len(pool)), pool.schema.cameras
+    if actors is None and not pool.recipe.realtime:
+        source = _wandering(pool, seeds, int(budget.steps))
+    else:
+        source = takes(pool, seeds, actors or [explorer_for(pool.actions, pool.recipe, seeds[0] + 1)])
+    with DatasetWriter(folder, cameras, pool.recipe, pool.schema, pool.actions) as writer, Progress("collect") as bar:
+        for batch in source:
+            if batch and not writer.frames and math.isinf(budget.seconds):
+                size = sum(len(x if isinstance(x, bytes) else Deflater()(x)) for x in batch[0].frames.values())
                 check_disk(folder, size * budget.steps, f"Recording {budget.steps:,} frames", "Record fewer.")
-            if last:
-                actors[index].reset()
-            choice = actors[index].act(view.observation)
-            pool.step(index, choice)
-            if index in waiting:
-                before, chosen = waiting[index]
-                action = outcome.applied.action if outcome.applied else pool.actions.to_env(chosen)
-                write(episodes[index], before, action=action, reward=outcome.reward, terminal=False)
-            if last:
-                write(episodes[index], last, terminal=outcome.terminated)
-                episodes[index] = next(numbers)
-            waiting[index] = view, np.array(choice)
-            progress.update(budget.used(writer.frames), f"{writer.frames:,} frames, {writer.episodes:,} episodes")
+            for take in batch[: int(budget.steps) - writer.frames]:
+                writer.add(*take)
+            bar.update(budget.used(writer.frames), f"{writer.frames:,} frames, {writer.episodes:,} episodes")
             # However little time there is, an encoder needs one frame to learn from and one to check on.
             if writer.frames >= min(2, budget.steps) and (budget.over(writer.frames) or until()):
                 break
-        for index in range(len(pool)):
-            pool.receive(index)
         pool.rest()
+        pool.drain()
     return Tally(writer.frames, writer.episodes, pool.env_steps - steps_before)
 
 
-def _copy(view: View) -> View:
-    return View({key: value.copy() for key, value in view.observation.items()}, view.state)
+def _wandering(pool: EnvPool, seeds: Sequence[int], frames: int) -> Iterator[list[Take]]:
+    """Each worker explores for an equal share of the frames, so that a seed repeats though none waits for another."""
+    shares = {index: (frames + len(pool) - 1 - index) // len(pool) for index in range(min(frames, len(pool)))}
+    for index, share in shares.items():
+        pool.ask(index, "start_wandering", seeds[index], share)
+    while shares:
+        for index in pool.ready(shares):
+            batch, steps = pool.answer(index)
+            pool.env_steps += steps
+            pool.episodes += sum("action" not in take.values for take in batch)
+            if left := shares.pop(index) - len(batch):
+                shares[index] = left
+                pool.ask(index, "wander", left)
+            yield [take._replace(episode=take.episode * len(pool) + index) for take in batch]

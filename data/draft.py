@@ -139,9 +139,10 @@ class Draft:
             }
             self._open = stack.pop_all()
 
-    def add(self, frames: Mapping[str, NDArray[Any]]) -> None:
+    def add(self, frames: Mapping[str, Any]) -> None:
         for key, frame in frames.items():
-            self._frames[key].id.write_direct_chunk((self.rows, 0, 0, 0), self._deflaters[key](frame))
+            chunk = frame if isinstance(frame, bytes) else self._deflaters[key](frame)
+            self._frames[key].id.write_direct_chunk((self.rows, 0, 0, 0), chunk)
         self._disk.check()
         for key, (low, high) in self._ranges.items():
             planes = frames[key].reshape(-1, len(low)).T.astype(np.float64, order="C")

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from .draft import Draft, Row, commit_draft, drafting_in, new_recording, shard_path
 from .envs.actions import ActionMap
@@ -53,13 +53,16 @@ class DatasetWriter:
     def episodes(self) -> int:
         return len(self._lengths)
 
-    def add(self, episode: int, frames: Mapping[str, NDArray[Any]], values: Mapping[str, ArrayLike] = {}) -> None:
-        """Add one frame per camera, in its source's layout.
+    def add(self, episode: int, frames: Mapping[str, Any], values: Mapping[str, ArrayLike] = {}) -> None:
+        """Add one frame per camera, in its source's layout. A uint8 one may be what `Deflater` made of it.
 
         `values` may hold "action" (taken at this frame), "reward" (that followed), "terminal" and "sensors/NAME".
         What a row lacks is stored as NaN.
         """
-        checked = {key: spec.channels_last(frames[key][None])[0] for key, spec in self._cameras.items()}
+        checked = {
+            key: frame if isinstance(frame := frames[key], bytes) else spec.channels_last(frame[None])[0]
+            for key, spec in self._cameras.items()
+        }
         for name, value in values.items():
             if (shape := np.shape(value)) != self._shapes.setdefault(name, shape):
                 raise LatentpilotError(

@@ -15,7 +15,7 @@ from latentpilot.data.explore import Explorer
 from .timing import race
 
 # Frames in a round.
-ENVS = {"CarRacing-v3": 400, "Pendulum-v1": 1200, "PongNoFrameskip-v4": 2000, "dm_control/cheetah-run-v0": 600}
+ENVS = {"CarRacing-v3": 1000, "Pendulum-v1": 2000, "PongNoFrameskip-v4": 5000, "dm_control/cheetah-run-v0": 2000}
 _bare = {}
 
 

@@ -1,7 +1,7 @@
 """Plays one env as its recipe says: frames out, mapped and repeated actions in."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ from ..inputs import infer_schema, state_schema
 from ..schema import ACHIEVED, DESIRED, INFO, STATE, Observation, Schema, leaves
 from .actions import ActionMap, map_actions
 from .declared import breaches
+from .drawing import Drawing, render
 from .faults import Fault, FaultError
 from .goal_reward import GoalReward, pack_info, unpack_info
 from .guard import Applied, Guard
@@ -76,7 +77,7 @@ class Player:
                 'observation, or make render() return one for render_mode="rgb_array".'
             )
         self.with_info = False
-        self._drawing = _Drawing(env, recipe.draw_method) if recipe.draw_method and recipe.repeat > 1 else None
+        self._drawing = Drawing(env, recipe.draw_method) if recipe.draw_method and recipe.repeat > 1 else None
 
     def _plain_step(self, choice: NDArray[Any]) -> tuple[Any, ...]:
         # Each step gets its own array, as some envs scale the action in place.
@@ -94,7 +95,7 @@ class Player:
 
     def _render(self) -> NDArray[Any] | None:
         try:
-            frame = self.env.render()
+            frame = render(self.env)
         except NotImplementedError:
             return None
         return frame if isinstance(frame, np.ndarray) else None
@@ -148,7 +149,7 @@ class Player:
     def observe(self) -> Observation:
         """The agent's inputs. Behind a rendered frame, the env's state is among them only if it was asked for."""
         raw = self._drawing.finish(self._raw) if self._drawing else self._raw
-        return self._schema.select(raw, self._info, self.env.render() if self._schema.rendered else None)
+        return self._schema.select(raw, self._info, render(self.env) if self._schema.rendered else None)
 
     @cached_property
     def _goal_reward(self) -> GoalReward:
@@ -192,37 +193,3 @@ class Player:
     def picture(self) -> NDArray[Any] | None:
         """The env's own picture for people, if it has one."""
         return self._render() if self.env.render_mode == "rgb_array" else None
-
-
-class _Drawing:
-    """Skips an env's drawing on steps whose frames nobody sees."""
-
-    def __init__(self, env: gym.Env[Any, Any], method: str) -> None:
-        self._env, self._method = env.unwrapped, method
-        if not callable(getattr(self._env, method, None)):
-            raise LatentpilotError(f"env.draw_method names {method}, which {type(self._env).__name__} does not have.")
-        self._draw = getattr(self._env, method)
-        space = self._env.observation_space
-        self._blank = np.zeros(space.shape or (), space.dtype)
-        self._owed: Callable[[], Any] = self._draw
-        self._safe = True
-
-    def _postpone(self, *args: Any, **kwargs: Any) -> NDArray[Any]:
-        self._owed = partial(self._draw, *args, **kwargs)
-        return self._blank
-
-    def skip(self, step: Callable[[], tuple[Any, ...]]) -> tuple[Any, ...]:
-        if not self._safe:
-            return step()
-        setattr(self._env, self._method, self._postpone)
-        try:
-            result = step()
-        finally:
-            setattr(self._env, self._method, self._draw)
-        # A wrapper that reads or changes frames must see every one of them.
-        self._safe = result[0] is self._blank
-        return result
-
-    def finish(self, observation: Any) -> Any:
-        """Draw after all, if the episode ended on a skipped step."""
-        return self._owed() if observation is self._blank else observation

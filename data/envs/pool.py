@@ -86,7 +86,8 @@ class EnvPool:
         self.env_steps = self.episodes = 0
         self._pipes: list[Any] = []
         self._processes: list[Any] = []
-        self._pending: set[int] = set()
+        # When each unanswered command was sent.
+        self._pending: dict[int, float] = {}
         self._slots: list[list[Observation]] = []
         self._folder = tempfile.TemporaryDirectory(prefix="latentpilot-", ignore_cleanup_errors=True)
         # Python waits for its children at exit, and they wait for their pipes to close.
@@ -109,7 +110,7 @@ class EnvPool:
                 self._pipes.append(ours)
                 self._processes.append(process)
         timeout = max(START_SECONDS, self.recipe.timeout)
-        descriptions: list[Description] = [self._answer(index, timeout) for index in range(workers)]
+        descriptions: list[Description] = [self.answer(index, timeout) for index in range(workers)]
         self.schema, self.actions, self.time_limit, self.fps, self.computes_reward = descriptions[0]
         if self.recipe.realtime or blind:
             self._slots = [[{}, {}]] * workers
@@ -118,8 +119,8 @@ class EnvPool:
             path = os.path.join(self._folder.name, str(index))
             open(path, "xb").close()
             self._slots.append(map_frames(path, self.schema))
-            self._send(index, "attach", path)
-            self._answer(index)
+            self.ask(index, "attach", path)
+            self.answer(index)
         # The mappings outlive the names, so even a killed run leaves no file behind.
         self._folder.cleanup()
 
@@ -136,19 +137,16 @@ class EnvPool:
         """Start an episode. Training episodes follow the recipe's training-only rules, and restart by themselves."""
         if index in self._pending:
             self.receive(index)
-        self._send(index, "reset", seed, training, with_state, with_info)
+        self.ask(index, "reset", seed, training, with_state, with_info)
 
     def step(self, index: int, choice: NDArray[Any]) -> None:
         # After Ctrl-C a stage may take a few more steps to finish, and a real env must not move in them.
-        self._send(index, "step", hands_off(self.actions) if self.recipe.realtime and stop_requested() else choice)
+        self.ask(index, "step", hands_off(self.actions) if self.recipe.realtime and stop_requested() else choice)
 
     def receive(self, index: int) -> Reply:
-        reply: Reply = self._answer(index)
+        reply: Reply = self.answer(index)
         self.count(reply.outcome)
-        for view, frames in zip((reply.view, reply.last), self._slots[index], strict=True):
-            if view is not None:
-                view.observation.update(frames)
-        return reply
+        return reply.with_frames(self._slots[index])
 
     def count(self, outcome: Outcome) -> None:
         self.env_steps += outcome.steps
@@ -159,56 +157,66 @@ class EnvPool:
     def rest(self) -> None:
         """Send a real env its neutral action now, as nobody will drive for a while."""
         if self.recipe.realtime:
-            if self._pending:
-                self.receive(0)
-            self._send(0, "rest")
-            self._answer(0)
+            self.drain()
+            self.ask(0, "rest")
+            self.answer(0)
+
+    def drain(self) -> None:
+        """Count the steps of every reply that is still due, and drop it."""
+        for index in list(self._pending):
+            if isinstance(reply := self.answer(index), Reply):
+                self.count(reply.outcome)
+            else:
+                self.env_steps += reply.env_steps
 
     def guest_pipe(self) -> Any:
         """A pipe through which another process can drive a real env. Closing the pool overrules it."""
         self.rest()
         ours, theirs = multiprocessing.Pipe()
         with theirs:
-            self._send(0, "admit", theirs)
-            self._answer(0)
+            self.ask(0, "admit", theirs)
+            self.answer(0)
         return ours
 
     def picture(self, index: int) -> NDArray[Any] | None:
         """The env's rendered picture, if it has one. No command may be pending."""
-        self._send(index, "picture")
-        return self._answer(index)
+        self.ask(index, "picture")
+        return self.answer(index)
 
     def breaches(self, index: int) -> list[Fault]:
         """Where the env's latest observation is not what it declares. No command may be pending."""
-        self._send(index, "breaches")
-        return self._answer(index)
+        self.ask(index, "breaches")
+        return self.answer(index)
 
     def goal_rewards(self, achieved: NDArray[Any], desired: NDArray[Any], infos: list[bytes]) -> NDArray[Any]:
         """The env's `compute_reward` for a batch of goals and packed infos. No command may be pending."""
-        self._send(0, "goal_rewards", achieved, desired, infos)
-        return self._answer(0)
+        self.ask(0, "goal_rewards", achieved, desired, infos)
+        return self.answer(0)
 
     def ready(self, indices: Iterable[int]) -> list[int]:
         """Wait until some of these workers have replied, and say which."""
         pipes = {self._pipes[index]: index for index in indices}
-        replied = wait(list(pipes), self.recipe.timeout)
-        if not replied:
+        longest = min(pipes, key=lambda pipe: self._pending[pipes[pipe]])
+        deadline = self._pending[pipes[longest]] + self.recipe.timeout
+        replied = wait(list(pipes), max(0, deadline - time.monotonic()))
+        if time.monotonic() >= deadline and longest not in replied:
             raise self._hung(self.recipe.timeout)
         return [pipes[pipe] for pipe in replied]
 
-    def _send(self, index: int, method: str, *arguments: Any) -> None:
+    def ask(self, index: int, method: str, *arguments: Any) -> None:
+        """Call a method of the worker's `Server`. `answer` gives its result."""
         try:
             self._pipes[index].send((method, arguments))
         except OSError:
             raise self._died(index) from None
-        self._pending.add(index)
+        self._pending[index] = time.monotonic()
 
-    def _answer(self, index: int, timeout: float | None = None) -> Any:
+    def answer(self, index: int, timeout: float | None = None) -> Any:
         try:
             error, result = self.listen(self._pipes[index], timeout)
         except (EOFError, OSError):
             raise self._died(index) from None
-        self._pending.discard(index)
+        self._pending.pop(index, None)
         if error is not None:
             raise forwarded(error)
         return result

@@ -40,6 +40,12 @@ class Reply(NamedTuple):
     outcome: Outcome
     last: View | None = None
 
+    def with_frames(self, slots: list[Observation]) -> "Reply":
+        for view, frames in zip((self.view, self.last), slots, strict=True):
+            if view is not None:
+                view.observation.update(frames)
+        return self
+
 
 def map_frames(path: str, schema: Schema) -> list[Observation]:
     """Two slots of frames in a shared file: the current ones, and an ended episode's last."""
@@ -48,9 +54,9 @@ def map_frames(path: str, schema: Schema) -> list[Observation]:
     return [{key: slots[key][slot] for key in schema.cameras} for slot in range(2)]
 
 
-class _Server:
+class Server:
     def __init__(self, recipe: Recipe, spec: bytes, blind: bool, cleanup: ExitStack) -> None:
-        self._id = recipe.id
+        self.recipe = recipe
         # The spec comes from our own parent process, never from a file. Reading it may import the env's package.
         allow_headless()
         env = make_env(recipe, pickle.loads(spec))
@@ -63,7 +69,7 @@ class _Server:
         self._with_state = False
         self.guests: list[Any] = []
         cameras = self.description.schema.cameras.items()
-        self._slots = [{key: np.empty(spec.shape, spec.dtype) for key, spec in cameras} for _ in range(2)]
+        self.slots = [{key: np.empty(spec.shape, spec.dtype) for key, spec in cameras} for _ in range(2)]
 
     def admit(self, pipe: Any) -> None:
         self.guests.append(pipe)
@@ -73,7 +79,7 @@ class _Server:
             self.guard.rest()
 
     def attach(self, path: str) -> None:
-        self._slots = map_frames(path, self.description.schema)
+        self.slots = map_frames(path, self.description.schema)
 
     def reset(self, seed: int, training: bool, with_state: bool, with_info: bool) -> Reply:
         self._with_state, self.player.with_info = with_state, with_info
@@ -90,6 +96,15 @@ class _Server:
             self.rest()
         return reply
 
+    def start_wandering(self, seed: int, most: int) -> Any:
+        from .takes import Wanderer
+
+        self._wanderer = Wanderer(self, seed)
+        return self.wander(most)
+
+    def wander(self, most: int) -> Any:
+        return self._wanderer.stint(most)
+
     def picture(self) -> NDArray[Any] | None:
         return self.player.picture()
 
@@ -101,19 +116,19 @@ class _Server:
 
     def _publish(self, slot: int) -> View:
         observation = self.player.observe()
-        for key, shared in self._slots[slot].items():
+        for key, shared in self.slots[slot].items():
             frame = observation.pop(key)
             if frame.shape != shared.shape or not np.can_cast(frame.dtype, shared.dtype, "same_kind"):
                 problem = (
-                    f'"{key}" in {self._id} is declared as {shared.dtype} {shared.shape}, but the env gave '
+                    f'"{key}" in {self.recipe.id} is declared as {shared.dtype} {shared.shape}, but the env gave '
                     f"{frame.dtype} {frame.shape}."
                 )
                 kind = "dtype" if frame.shape == shared.shape else "shape"
                 raise FaultError(Fault(kind, problem, "Make its observation_space match its frames.", fatal=True))
             np.copyto(shared, frame)
         if self.guard:
-            self.guard.see(self._slots[slot].values())
-            observation |= self._slots[slot]
+            self.guard.see(self.slots[slot].values())
+            observation |= self.slots[slot]
         # Copied, because an env may reuse these arrays when it restarts.
         parts = observation, self.player.state() if self._with_state else {}
         return View(*({key: value.copy() for key, value in part.items()} for part in parts))
@@ -139,7 +154,7 @@ def serve(pipe: Any, recipe: Recipe, spec: bytes, blind: bool) -> None:
     keep_freed_memory()
     with ExitStack() as cleanup, suppress(EOFError, OSError):
         try:
-            server = _Server(recipe, spec, blind, cleanup)
+            server = Server(recipe, spec, blind, cleanup)
         except Exception as error:
             pipe.send((_explain(error, recipe), None))
             return
@@ -156,7 +171,7 @@ def serve(pipe: Any, recipe: Recipe, spec: bytes, blind: bool) -> None:
                 server.guests.remove(ready[0])
 
 
-def _answer(pipe: Any, server: _Server, recipe: Recipe) -> None:
+def _answer(pipe: Any, server: Server, recipe: Recipe) -> None:
     method, arguments = pipe.recv()
     try:
         answer = None, getattr(server, method)(*arguments)

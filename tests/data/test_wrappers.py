@@ -6,6 +6,7 @@ from stable_baselines3.common.atari_wrappers import AtariWrapper
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack
 
 from latentpilot.data import LatentpilotError, Recipe, make_env
+from latentpilot.data.envs.drawing import render
 from latentpilot.data.envs.wrappers import wrap
 
 
@@ -76,3 +77,12 @@ def test_a_stack_holds_the_frames_of_decisions_and_leaves_goals_and_sensors():
 def test_a_setting_that_does_not_suit_the_env_is_refused(setting):
     with pytest.raises(LatentpilotError, match=f"env.{next(iter(setting))}.*Pendulum"):
         make_env(Recipe("Pendulum-v1", **setting))
+
+
+@pytest.mark.parametrize("name", ["Pendulum-v1", "CartPole-v1", "LunarLander-v3", "FrozenLake-v1"])
+def test_quick_rendering_gives_the_same_pixels(name):
+    with make_env(Recipe(name)) as env:
+        env.reset(seed=0)
+        usual = env.render()
+        np.testing.assert_array_equal(render(env), usual)
+        assert len(np.unique(usual)) > 2

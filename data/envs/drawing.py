@@ -1,0 +1,65 @@
+"""Cheaper ways to get the very same pixels from an env."""
+
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from numpy.typing import NDArray
+
+from ..errors import LatentpilotError
+
+
+def render(env: gym.Env[Any, Any]) -> Any:
+    """`env.render()`. Gymnasium's own envs spend half of it on copying pygame's pixels, three bytes at a time."""
+    pygame = sys.modules.get("pygame")
+    if pygame is None or not type(env.unwrapped).__module__.startswith("gymnasium.envs."):
+        return env.render()
+    usual = pygame.surfarray.pixels3d
+
+    def pixels(surface: Any) -> NDArray[np.uint8]:
+        # Another env might draw through this array, but these only read it.
+        packed = np.frombuffer(pygame.image.tobytes(surface, "RGB"), np.uint8)
+        return packed.reshape(surface.get_height(), -1, 3).swapaxes(0, 1)
+
+    pygame.surfarray.pixels3d = pixels
+    try:
+        return env.render()
+    finally:
+        pygame.surfarray.pixels3d = usual
+
+
+class Drawing:
+    """Skips an env's drawing on steps whose frames nobody sees."""
+
+    def __init__(self, env: gym.Env[Any, Any], method: str) -> None:
+        self._env, self._method = env.unwrapped, method
+        if not callable(getattr(self._env, method, None)):
+            raise LatentpilotError(f"env.draw_method names {method}, which {type(self._env).__name__} does not have.")
+        self._draw = getattr(self._env, method)
+        space = self._env.observation_space
+        self._blank = np.zeros(space.shape or (), space.dtype)
+        self._owed: Callable[[], Any] = self._draw
+        self._safe = True
+
+    def _postpone(self, *args: Any, **kwargs: Any) -> NDArray[Any]:
+        self._owed = partial(self._draw, *args, **kwargs)
+        return self._blank
+
+    def skip(self, step: Callable[[], tuple[Any, ...]]) -> tuple[Any, ...]:
+        if not self._safe:
+            return step()
+        setattr(self._env, self._method, self._postpone)
+        try:
+            result = step()
+        finally:
+            setattr(self._env, self._method, self._draw)
+        # A wrapper that reads or changes frames must see every one of them.
+        self._safe = result[0] is self._blank
+        return result
+
+    def finish(self, observation: Any) -> Any:
+        """Draw after all, if the episode ended on a skipped step."""
+        return self._owed() if observation is self._blank else observation
