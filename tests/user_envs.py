@@ -101,3 +101,23 @@ class TwoRewards(ArmGoal):
     def step(self, action):
         observation, reward, *rest = super().step(action)
         return observation, reward + 0.5, *rest
+
+
+class Lamp(gym.Env):
+    """Ten times over, say whether the picture is light or dark."""
+
+    observation_space, action_space = spaces.Box(0, 255, (16, 16, 3), np.uint8), spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.steps = 0
+        return self.show(), {}
+
+    def step(self, action):
+        self.steps += 1
+        reward = float(action == self.lit)
+        return self.show(), reward, False, self.steps == 10, {}
+
+    def show(self):
+        self.lit = self.np_random.integers(2)
+        return np.full((16, 16, 3), 255 * self.lit, np.uint8)

@@ -71,7 +71,7 @@ class HerReplay(HerReplayBuffer):
     def sample(self, batch_size: int, env: VecNormalize | None = None) -> DictReplayBufferSamples:  # pyright: ignore[reportIncompatibleMethodOverride]
         flat = self._replay.sample(batch_size, env)
         before, after = (
-            dict(zip(self._sizes, rows.split(list(self._sizes.values()), 1), strict=True))
+            dict(zip(self._sizes, rows.split_with_sizes(list(self._sizes.values()), 1), strict=True))
             for rows in (flat.observations, flat.next_observations)
         )
         return DictReplayBufferSamples(before, flat.actions, after, flat.dones, flat.rewards)

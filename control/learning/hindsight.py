@@ -101,8 +101,12 @@ class GoalReplay(Replay):
         goals = batch.observations[len(slots) :, -2 * size :].cpu().numpy()
         infos = self._infos[slots].tolist() if len(self._infos) else []
         returns = torch.from_numpy(np.asarray(reward(goals[:, :size], goals[:, size:], infos), np.float32))
-        parts = (tensor.view(updates, rows, -1) for tensor in (batch.actions, returns.to(self.device), batch.discounts))
-        self._prepared = deque(map(Batch, (pair.flatten(0, 1) for pair in both.unbind(1)), *parts))
+        batch = Batch(batch.observations, batch.actions, returns.to(self.device).view(-1, 1), batch.discounts)
+        if updates == 1:
+            self._prepared = deque([batch])
+        else:
+            parts = (tensor.view(updates, rows, -1) for tensor in batch[1:])
+            self._prepared = deque(map(Batch, (pair.flatten(0, 1) for pair in both.unbind(1)), *parts))
 
     def advance(self, rows: int) -> None:
         if not self._prepared or len(self._prepared[0].actions) != rows:

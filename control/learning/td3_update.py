@@ -29,9 +29,10 @@ class Td3Learner(ReplayLearner):
         following = self._target_actor.forward(after)[0]
         if clip:
             following.add_(taken.new_empty(taken.shape).normal_(0, noise).clamp_(-clip, clip)).clamp_(-1, 1)
-        target = self._targets.forward(torch.cat((after, following), 1)).amin(0)
+        now, then = torch.cat((both, torch.cat((taken, following))), 1).chunk(2)
+        target = self._targets.forward(then).amin(0)
         target.mul_(discounts).add_(returns, alpha=reward_scale)
-        error = self._critics.forward(torch.cat((before, taken), 1)).sub_(target)
+        error = self._critics.forward(now).sub_(target)
         share = self._one / rows
         critic_loss = torch.dot(error.view(-1), error.view(-1)).mul_(share)
         self._critics.backward(error.mul_(share + share))
@@ -40,7 +41,8 @@ class Td3Learner(ReplayLearner):
             self._note(critic_loss)
             return
 
-        value = self._first_critic.forward(torch.cat((before, self._actor.forward(before)[0]), 1))
+        now[:, both.shape[1] :] = self._actor.forward(before)[0]
+        value = self._first_critic.forward(now)
         self._note(critic_loss, value.mean().neg_())
         self._actor.backward(self._first_critic.input_grad(share.neg_().expand(1, rows, 1), both.shape[1])[None])
         self._actor_adam.step()
