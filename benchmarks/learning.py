@@ -9,7 +9,7 @@ from commands import evaluate, latentpilot, random_play, score
 TASKS = {
     "pendulum": ("Pendulum-v1", ["--minutes", 3], 100),
     "cartpole": ("CartPole-v1", ["--algo", "ppo", "--minutes", 10], 100),
-    "carracing": ("CarRacing-v3", ["--minutes", 20], 3),
+    "carracing": ("CarRacing-v3", ["--minutes", 15], 3),
 }
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -23,4 +23,5 @@ for seed in args.seeds:
     run = latentpilot("run", env, *options, "--seed", seed, "--out", args.out / f"{args.task}-{seed}", "--force")
     cost = f"{run['wall']:.0f} s, {run['env_steps']:,} env steps, {run['eval_steps']:,} more in evaluations"
     print(f"{env} seed {seed}: {score(evaluate(run['agent'], 100))}; {cost}", flush=True)
+    print("  the agent's seconds:", ", ".join(f"{name} {x:.3g}" for name, x in run["time_split"].items()))
 print(f"{env}: {random_play(env, random_episodes)}")

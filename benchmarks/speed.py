@@ -28,6 +28,7 @@ if __name__ == "__main__":
     parser.add_argument("stages", nargs="*", metavar="STAGE", help=f"Default: all of {', '.join(STAGES)}")
     parser.add_argument("--device", type=torch.device, default="cpu")
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--patience", type=float, default=61, help="for tub: stop the peer after this many times ours")
     parser.add_argument("--data", type=Path, default=os.environ.get("LATENTPILOT_DATA", "../shared/data"))
     options = parser.parse_args()
     warnings.simplefilter("ignore")

@@ -22,7 +22,7 @@ EnvArgs = Annotated[
     Option("--env-arg", metavar="KEY=VALUE", help="An argument for the env; repeatable.", rich_help_panel=_ENV),
 ]
 MaxEpisodeSteps = Annotated[int | None, Option(min=1, help="The env's time limit.", rich_help_panel=_ENV)]
-Workers = Annotated[int | None, Option(min=1, help="Env processes. Default: 4 to 8.", rich_help_panel=_ENV)]
+Workers = Annotated[int | None, Option(min=1, help="Env processes. Default: 2 to 8.", rich_help_panel=_ENV)]
 Observe = Annotated[
     list[str] | None,
     Option(metavar="KEY", help="Use only these inputs, info/NAME and render too; repeatable.", rich_help_panel=_ENV),

@@ -9,6 +9,7 @@ import numpy as np
 
 from ..data.budget import Budget, stop_gently, stop_requested
 from ..data.collect import Tally, fill
+from ..data.cores import exploring_workers
 from ..data.dataset import Dataset, is_dataset
 from ..data.envs.pool import EnvPool
 from ..data.errors import LatentpilotError
@@ -77,7 +78,7 @@ def _collect(
     settings: Settings, agent: PathLike | None, device: str, cwd: str, folder: Path, frames: int, seed: int
 ) -> Tally:
     work_in(cwd)
-    with stop_gently(), EnvPool(settings.env, settings.workers) as pool:
+    with stop_gently(), EnvPool(settings.env, settings.workers or exploring_workers()) as pool:
         if agent is None:
             return fill(pool, folder, Budget(frames), seed)
         from .agent_files import load_agent

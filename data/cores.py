@@ -31,6 +31,11 @@ def default_workers() -> int:
     return min(8, max(4, usable_cores() - 1))
 
 
+def exploring_workers() -> int:
+    """Workers that only explore never wait for each other, so more than one to a core would just spoil its cache."""
+    return min(8, max(2, usable_cores()))
+
+
 def keep_freed_memory() -> None:
     """Stop glibc from returning each large buffer to the system, only to fault it in again at the next step."""
     if platform.libc_ver()[0] == "glibc":

@@ -63,8 +63,9 @@ class DatasetWriter:
             key: frame if isinstance(frame := frames[key], bytes) else spec.channels_last(frame[None])[0]
             for key, spec in self._cameras.items()
         }
-        for name, value in values.items():
-            if (shape := np.shape(value)) != self._shapes.setdefault(name, shape):
+        arrays: dict[str, Any] = {name: np.array(value) for name, value in values.items()}
+        for name, array in arrays.items():
+            if (shape := array.shape) != self._shapes.setdefault(name, shape):
                 raise LatentpilotError(
                     f'"{name}" changed its shape from {self._shapes[name]} to {shape} between frames.'
                 )
@@ -76,7 +77,7 @@ class DatasetWriter:
             self._cleanup.close()
             raise
         step = self._lengths.get(episode, 0)
-        self._rows.append(Row(episode, step, {name: np.array(value) for name, value in values.items()}))
+        self._rows.append(Row(episode, step, arrays))
         self._lengths[episode] = step + 1
         self.frames += 1
         if len(self._rows) >= SHARD_FRAMES or time.monotonic() - self._opened > SHARD_SECONDS:

@@ -18,8 +18,6 @@ from latentpilot.data.importers.opening import open_frames
 from .timing import race
 
 CROP, SPLIT, TARGET_DB = 40, 800, 19.9
-# The recipe is stopped once it has had this many times as long as we took.
-PATIENCE = 61
 
 
 @contextmanager
@@ -105,7 +103,7 @@ def time_to_quality(options):
             if attempt(steps, 0) and all(times := [attempt(steps, seed) for seed in (1, 2, 3)]):
                 break
         ours, recipe, spent, reached = np.median(times), Recipe(dataset, options.device), 0.0, 0.0
-        while spent < PATIENCE * ours and reached < TARGET_DB:
+        while spent < options.patience * ours and reached < TARGET_DB:
             start = time.perf_counter()
             recipe.train(200)
             spent += time.perf_counter() - start

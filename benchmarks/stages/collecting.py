@@ -8,19 +8,20 @@ from pathlib import Path
 
 from latentpilot.control.resolve import resolve
 from latentpilot.data import EnvPool, make_env, record
-from latentpilot.data.cores import keep_freed_memory, usable_cores
+from latentpilot.data.cores import exploring_workers, keep_freed_memory, usable_cores
 from latentpilot.data.envs.player import Player
 from latentpilot.data.explore import Explorer
 
 from .timing import race
 
 # Frames in a round.
-ENVS = {"CarRacing-v3": 1000, "Pendulum-v1": 2000, "PongNoFrameskip-v4": 5000, "dm_control/cheetah-run-v0": 2000}
+ENVS = {"CarRacing-v3": 400, "Pendulum-v1": 2000, "PongNoFrameskip-v4": 5000, "dm_control/cheetah-run-v0": 1000}
 _bare = {}
 
 
 def _start(recipe):
     keep_freed_memory()
+    _bare["repeat"] = recipe.repeat
     _bare["player"] = player = Player(make_env(recipe), recipe)
     _bare["explorer"] = Explorer(player.describe().actions, 0)
 
@@ -35,6 +36,19 @@ def _play(frames):
             explorer.reset()
 
 
+def _step(frames):
+    """The env's own `step` and `render`, and nothing else."""
+    player = _bare["player"]
+    env, explorer, (schema, actions, *_) = player.env, _bare["explorer"], player.describe()
+    env.reset(seed=0)
+    for _ in range(frames):
+        action = actions.to_env(explorer.act({}))
+        if any(any(env.step(action)[2:4]) for _ in range(_bare["repeat"])):
+            env.reset()
+        if schema.rendered:
+            env.render()
+
+
 def _record(pool, frames):
     with tempfile.TemporaryDirectory() as folder:
         start = time.perf_counter()
@@ -46,6 +60,10 @@ def collect(options):
     cores = usable_cores()
     for env, frames in ENVS.items():
         recipe = resolve(env).env
-        with EnvPool(recipe) as pool, multiprocessing.get_context("spawn").Pool(cores, _start, (recipe,)) as bare:
-            sides = partial(bare.map, _play, [frames // cores] * cores), partial(_record, pool, frames)
-            yield race(f"`collect`, per frame of {env}", "bare envs", *sides, frames, min(3, options.rounds), [1])
+        with (
+            EnvPool(recipe, exploring_workers()) as pool,
+            multiprocessing.get_context("spawn").Pool(cores, _start, (recipe,)) as bare,
+        ):
+            for peer, work in (("bare envs", _step), ("the same, drawn as we draw", _play)):
+                sides = partial(bare.map, work, [frames // cores] * cores), partial(_record, pool, frames)
+                yield race(f"`collect`, per frame of {env}", peer, *sides, frames, min(3, options.rounds), [1])

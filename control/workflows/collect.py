@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from ...data.budget import Budget, stop_gently
 from ...data.collect import Collected, record, record_with
+from ...data.cores import exploring_workers
 from ...data.dataset import Dataset, is_dataset
 from ...data.envs.checks import check_start
 from ...data.envs.limit import check_realtime, need_home
@@ -73,7 +74,8 @@ def collect(
         with display(), EnvPool(chosen.env) as pool:
             person = Teleop(pool, _encoders(pool, encoder))
             return fill(pool, actors=[person], until=person.closed)
-    with EnvPool(chosen.env, 1 if address else chosen.workers) as pool:
+    workers = chosen.workers or (None if player else exploring_workers())
+    with EnvPool(chosen.env, 1 if address else workers) as pool:
         actors = player.pilots(pool) if player else None
         if chosen.checks:
             check_start(pool, seed)

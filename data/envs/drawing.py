@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import gymnasium as gym
@@ -13,22 +13,30 @@ from ..errors import LatentpilotError
 
 
 def render(env: gym.Env[Any, Any]) -> Any:
-    """`env.render()`. Gymnasium's own envs spend half of it on copying pygame's pixels, three bytes at a time."""
+    """`env.render()`. Gymnasium's own envs spend most of it on reading sprites again, and on a slow copy."""
     pygame = sys.modules.get("pygame")
     if pygame is None or not type(env.unwrapped).__module__.startswith("gymnasium.envs."):
         return env.render()
-    usual = pygame.surfarray.pixels3d
+    view, load = pygame.surfarray.pixels3d, pygame.image.load
 
     def pixels(surface: Any) -> NDArray[np.uint8]:
         # Another env might draw through this array, but these only read it.
-        packed = np.frombuffer(pygame.image.tobytes(surface, "RGB"), np.uint8)
-        return packed.reshape(surface.get_height(), -1, 3).swapaxes(0, 1)
+        if surface.get_flags() & pygame.SRCALPHA or surface.get_colorkey():
+            return view(surface)
+        packed = np.empty((surface.get_height(), surface.get_width(), 3), np.uint8)
+        pygame.image.frombuffer(packed, surface.get_size(), "RGB").blit(surface, (0, 0))
+        return packed.swapaxes(0, 1)
 
-    pygame.surfarray.pixels3d = pixels
+    pygame.surfarray.pixels3d, pygame.image.load = pixels, lambda *source: _sprite(load, *source).copy()
     try:
         return env.render()
     finally:
-        pygame.surfarray.pixels3d = usual
+        pygame.surfarray.pixels3d, pygame.image.load = view, load
+
+
+@lru_cache(64)
+def _sprite(load: Callable[..., Any], *source: Any) -> Any:
+    return load(*source)
 
 
 class Drawing:

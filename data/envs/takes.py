@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -10,13 +10,14 @@ from numpy.typing import ArrayLike, NDArray
 
 from ..explore import Actor, Explorer
 from ..shard import Deflater
-from .worker import Reply, Server, View
+from ..spec import FrameSpec
+from .worker import Reply, Server, View, copied
 
 if TYPE_CHECKING:
     from .pool import EnvPool
 
 # A worker hands over at least this often. It is all that is lost if its env crashes.
-_STINT_SECONDS, _STINT_FRAMES = 0.1, 32
+_STINT_SECONDS, _STINT_FRAMES = 0.1, 64
 
 
 class Take(NamedTuple):
@@ -67,7 +68,12 @@ def takes(envs: "EnvPool | Wanderer", seeds: Sequence[int], actors: Sequence[Act
 
 
 def _copy(view: View) -> View:
-    return View({key: value.copy() for key, value in view.observation.items()}, view.state)
+    return View(copied(view.observation), view.state)
+
+
+def _packer(spec: FrameSpec) -> Callable[[NDArray[Any]], bytes]:
+    deflate = Deflater()
+    return deflate if spec.layout == "HWC" else lambda frame: deflate(spec.channels_last(frame[None])[0])
 
 
 class Wanderer:
@@ -77,20 +83,17 @@ class Wanderer:
         self._server, self._steps = server, 0
         self.schema, self.actions = server.description.schema, server.description.actions
         # The writer must measure the range of other frames than bytes.
-        self._deflaters = {key: Deflater() for key, spec in self.schema.cameras.items() if spec.dtype == "uint8"}
+        self._pack = {key: _packer(spec) for key, spec in self.schema.cameras.items() if spec.dtype == "uint8"}
         self._takes = takes(self, [seed], [Explorer(self.actions, seed + 1)])
 
     def stint(self, most: int) -> Stint:
         until, self._steps, found = time.monotonic() + _STINT_SECONDS, 0, []
         while len(found) < min(most, _STINT_FRAMES) and time.monotonic() < until:
-            for take in next(self._takes):
-                for key, deflate in self._deflaters.items():
-                    take.frames[key] = deflate(self.schema.cameras[key].channels_last(take.frames[key][None])[0])
-                found.append(take)
+            found += next(self._takes)
         return Stint(found[:most], self._steps)
 
     def reset(self, index: int, seed: int, training: bool, with_state: bool) -> None:
-        self._command = lambda: self._server.reset(seed, training, with_state, False)
+        self._command = lambda: self._server.reset(seed, training, with_state, False, self._pack)
 
     def step(self, index: int, choice: NDArray[Any]) -> None:
         self._command = lambda: self._server.step(choice)

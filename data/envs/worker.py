@@ -10,6 +10,7 @@ import signal
 import threading
 import time
 import traceback
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
 
@@ -24,6 +25,12 @@ from .guard import Guard
 from .make import allow_headless, make_env
 from .player import Outcome, Player
 from .recipe import Recipe
+
+Packers = Mapping[str, Callable[[NDArray[Any]], Any]]
+
+
+def copied(parts: Observation) -> Observation:
+    return {key: value if isinstance(value, bytes) else value.copy() for key, value in parts.items()}
 
 
 class View(NamedTuple):
@@ -43,7 +50,7 @@ class Reply(NamedTuple):
     def with_frames(self, slots: list[Observation]) -> "Reply":
         for view, frames in zip((self.view, self.last), slots, strict=True):
             if view is not None:
-                view.observation.update(frames)
+                view.observation.update(frames | view.observation)
         return self
 
 
@@ -81,7 +88,9 @@ class Server:
     def attach(self, path: str) -> None:
         self.slots = map_frames(path, self.description.schema)
 
-    def reset(self, seed: int, training: bool, with_state: bool, with_info: bool) -> Reply:
+    def reset(self, seed: int, training: bool, with_state: bool, with_info: bool, pack: Packers | None = None) -> Reply:
+        """The cameras in `pack` are compressed into each reply, and not copied to their slots."""
+        self._pack = pack or {}
         self._with_state, self.player.with_info = with_state, with_info
         self.player.reset(seed, training)
         return Reply(self._publish(0), Outcome())
@@ -125,13 +134,16 @@ class Server:
                 )
                 kind = "dtype" if frame.shape == shared.shape else "shape"
                 raise FaultError(Fault(kind, problem, "Make its observation_space match its frames.", fatal=True))
-            np.copyto(shared, frame)
+            if key in self._pack:
+                observation[key] = self._pack[key](frame.astype(shared.dtype, copy=False))
+            else:
+                np.copyto(shared, frame)
         if self.guard:
             self.guard.see(self.slots[slot].values())
             observation |= self.slots[slot]
         # Copied, because an env may reuse these arrays when it restarts.
         parts = observation, self.player.state() if self._with_state else {}
-        return View(*({key: value.copy() for key, value in part.items()} for part in parts))
+        return View(*map(copied, parts))
 
 
 def leave_signals_to_parent() -> None:

@@ -67,7 +67,7 @@ def test_envs_registered_here_or_by_a_file_reach_the_workers(tmp_path, user_env)
 def test_a_failing_env_keeps_the_frames_and_leaves_no_worker(tmp_path, user_env, how, message):
     with pytest.raises(LatentpilotError, match=message):
         collect(Recipe(user_env("Failing"), {"how": how}, timeout=1.5), tmp_path, 1000)
-    # A worker hands over every 32 frames, and fails after 150.
+    # A worker hands over every 64 frames, and fails after 150.
     assert len(Dataset(tmp_path)) >= 128
     assert not [child for child in psutil.Process().children() if "spawn_main" in " ".join(child.cmdline())]
 

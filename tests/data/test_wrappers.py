@@ -79,10 +79,14 @@ def test_a_setting_that_does_not_suit_the_env_is_refused(setting):
         make_env(Recipe("Pendulum-v1", **setting))
 
 
-@pytest.mark.parametrize("name", ["Pendulum-v1", "CartPole-v1", "LunarLander-v3", "FrozenLake-v1"])
+@pytest.mark.parametrize(
+    "name", ["Pendulum-v1", "CartPole-v1", "LunarLander-v3", "Acrobot-v1", "Taxi-v4", "Blackjack-v1"]
+)
 def test_quick_rendering_gives_the_same_pixels(name):
     with make_env(Recipe(name)) as env:
         env.reset(seed=0)
-        usual = env.render()
-        np.testing.assert_array_equal(render(env), usual)
-        assert len(np.unique(usual)) > 2
+        for _ in range(3):
+            quick = render(env)
+            np.testing.assert_array_equal(quick, env.render())
+            env.step(env.action_space.sample())
+        assert len(np.unique(quick)) > 2
