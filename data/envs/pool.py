@@ -33,6 +33,8 @@ from .worker import Reply, map_frames, serve
 
 START_SECONDS = 120.0
 _CLOSE_SECONDS = 3.0
+# A time-out may have run out while Ctrl-Z held the workers too.
+_WAKING_SECONDS = 0.5
 _PURPOSES = ("collect", "train", "select", "check")
 
 
@@ -199,9 +201,9 @@ class EnvPool:
         longest = min(pipes, key=lambda pipe: self._pending[pipes[pipe]])
         deadline = self._pending[pipes[longest]] + self.recipe.timeout
         replied = wait(list(pipes), max(0, deadline - time.monotonic()))
-        if time.monotonic() >= deadline and longest not in replied:
+        if time.monotonic() >= deadline and longest not in replied and not longest.poll(_WAKING_SECONDS):
             raise self._hung(self.recipe.timeout)
-        return [pipes[pipe] for pipe in replied]
+        return [pipes[pipe] for pipe in replied or [longest]]
 
     def ask(self, index: int, method: str, *arguments: Any) -> None:
         """Call a method of the worker's `Server`. `answer` gives its result."""
@@ -224,7 +226,7 @@ class EnvPool:
     def listen(self, pipe: Any, timeout: float | None = None) -> Any:
         """The next message that depends on the env, which has only so long for it."""
         timeout = timeout or self.recipe.timeout
-        if not pipe.poll(timeout):
+        if not (pipe.poll(timeout) or pipe.poll(_WAKING_SECONDS)):
             raise self._hung(timeout)
         return pipe.recv()
 
