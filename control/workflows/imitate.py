@@ -77,9 +77,8 @@ def imitate(
         with torch_threads(usable_cores()):
             recorded = watch(dataset, inputs, actions, chosen.env.repeat)
         with torch_threads(1):
-            # Drivers mostly repeat their last action. A policy that could see it would learn that, and nothing else.
-            rest = Budget(chosen.imitation.steps, budget.seconds_left)
-            policy, errors = imitation.imitate(recorded, ~inputs.from_action, actions, chosen.imitation, rest, seed)
+            hidden = inputs.from_action & imitation.repeats_itself(recorded.choices)
+            policy, errors = imitation.imitate(recorded, ~hidden, actions, chosen.imitation, budget, seed)
         start_folder(output.path, interface, encoders, chosen, seed)
         save_policy(output.path, policy, 0)
     return Imitation(output.path, *errors, 0, budget.elapsed, stop_requested())

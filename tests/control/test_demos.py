@@ -9,6 +9,7 @@ from latentpilot import control
 from latentpilot.ae import load_encoder
 from latentpilot.control import VecEncode
 from latentpilot.control.learning.demos import fill_replay, watch
+from latentpilot.control.learning.imitation import repeats_itself
 from latentpilot.control.learning.replay import Replay
 from latentpilot.data import Dataset, LatentpilotError, Recipe, import_frames
 from latentpilot.data.envs.actions import map_actions
@@ -96,3 +97,9 @@ def test_recorded_pedals_map_back_to_one_axis():
     actions = map_actions(space, Recipe("test", action_matrix=((1, 0), (0, 1), (0, -0.5))))
     choices = np.r_[np.random.default_rng(0).uniform(-1, 1, (50, 2)), [[1, 1], [-1, -1], [0, 0]]]
     np.testing.assert_allclose(actions.from_env(np.array([actions.to_env(row) for row in choices])), choices, atol=1e-3)
+
+
+def test_a_driver_who_holds_the_wheel_is_told_from_one_who_flicks_it():
+    flicks = np.random.default_rng(0).uniform(-1, 1, (200, 2)).astype(np.float32)
+    assert not repeats_itself(flicks)
+    assert repeats_itself(np.stack([flicks[:, 0], flicks[:20, 1].repeat(10)], 1))
