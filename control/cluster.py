@@ -18,6 +18,8 @@ _SWITCHES = {
     "RAY_AIR_NEW_OUTPUT": "0",
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
     "TUNE_DISABLE_STRICT_METRIC_CHECKING": "1",
+    # Tune would keep Ctrl-C to itself, and return as if every run had ended.
+    "TUNE_DISABLE_SIGINT_HANDLER": "1",
 }
 # In spite of its name, this is what keeps a Ray of one machine on the loopback address under Linux too.
 _LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}

@@ -55,10 +55,10 @@ def _ends(name: str, text: Any) -> tuple[Any, Any]:
 
 
 def to_changes(space: Mapping[str, Any], point: Mapping[str, Any]) -> dict[str, Any]:
-    """Six digits are plenty, and leave a config that people can read."""
+    """Four digits are plenty, and leave a config that people can read."""
     values = {name: each[point[name]] if isinstance(each, list) else point[name] for name, each in space.items()}
     return {
-        name: float(f"{value:.6g}") if isinstance(value, float) and not isinstance(space[name], list) else value
+        name: float(f"{value:.4g}") if isinstance(value, float) and not isinstance(space[name], list) else value
         for name, value in values.items()
     }
 

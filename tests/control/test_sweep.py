@@ -4,6 +4,7 @@ import csv
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -152,7 +153,7 @@ def test_collectors_lose_and_double_nothing(island, tmp_path):
     assert len(np.unique(openings.reshape(len(openings), -1), axis=0)) == dataset.episodes
 
 
-def test_a_killed_comparison_resumes(island, tmp_path):
+def test_a_comparison_resumes_after_ctrl_c_and_a_kill(island, tmp_path):
     words = "sweep", "Pendulum-v1", "--out", "table", "--compare", "random,state,latent,pixels", "--seeds", 2
     words += "--steps", 600, "--max-episode-steps", 20, "--episodes", 3, "--config", "quick.toml"
     words += "--set", "sac.updates_per_step=0.1"
@@ -165,7 +166,11 @@ def test_a_killed_comparison_resumes(island, tmp_path):
         }
 
     sweep = island.latentpilot(*words)
-    wait_for(lambda: len(scored()) >= 3, sweep)
+    wait_for(scored, sweep)
+    psutil.Process(sweep.pid).children()[0].send_signal(signal.SIGINT)
+    assert json.loads(sweep.communicate()[0])["interrupted"] and sweep.returncode == 130
+    sweep = island.latentpilot(*words, "--resume")
+    wait_for(lambda: len(scored()) >= 5, sweep)
     kill(sweep)
     before = scored()
     result = result_of(island.latentpilot(*words, "--resume"))
