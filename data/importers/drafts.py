@@ -38,10 +38,18 @@ Report = Callable[[int], None]
 def write_drafts(recording: Recording, uniform: Uniform, paths: Iterator[Path], report: Report) -> Drafts:
     """Yield the drafts in order, until the end or Ctrl-C. `report` is told of each further count of entries done."""
     cores = min(_MAX_WORKERS, usable_cores())
-    rows = min(SHARD_ROWS, max(64, _LARGEST_SHARD // uniform.source_bytes))
+    sizes = _shard_sizes(recording.length, uniform.source_bytes, cores)
     if recording.portable and cores > 1 and recording.length * uniform.source_bytes >= WORKERS_FROM:
-        return _in_processes(recording, uniform, paths, report, rows, cores)
-    return _in_threads(iter(recording.entries), uniform, paths, report, rows)
+        return _in_processes(recording, uniform, paths, report, sizes, cores)
+    return _in_threads(iter(recording.entries), uniform, paths, report, sizes)
+
+
+def _shard_sizes(length: int, frame_bytes: int, cores: int) -> Iterator[int]:
+    """Shards get smaller towards the end, so that workers finish together and the last sync is short."""
+    most, fewest = min(SHARD_ROWS, max(64, _LARGEST_SHARD // frame_bytes)), max(1, _SMALLEST_SHARD // frame_bytes)
+    while True:
+        yield (count := min(most, max(fewest, abs(length) // (cores + 1))))
+        length -= count
 
 
 def _bare(entry: Entry) -> Entry:
@@ -49,17 +57,14 @@ def _bare(entry: Entry) -> Entry:
 
 
 def _in_processes(
-    recording: Recording, uniform: Uniform, paths: Iterator[Path], report: Report, rows: int, cores: int
+    recording: Recording, uniform: Uniform, paths: Iterator[Path], report: Report, sizes: Iterator[int], cores: int
 ) -> Drafts:
-    entries, left = iter(recording.entries), recording.length
-    fewest = max(1, _SMALLEST_SHARD // uniform.source_bytes)
+    entries = iter(recording.entries)
     pending: deque[tuple[Path, list[Entry], Future[Filled]]] = deque()
     with Workers(cores) as workers:
         while not stop_requested():
-            # Shards get smaller towards the end, so that the workers finish together and the last sync is short.
-            count = min(rows, max(fewest, abs(left) // (cores + 1)))
-            if len(pending) <= cores + 1 and (batch := list(itertools.islice(entries, count))):
-                path, left = next(paths), left - len(batch)
+            if len(pending) <= cores + 1 and (batch := list(itertools.islice(entries, next(sizes)))):
+                path = next(paths)
                 future = workers.fill(path, uniform, [each.pictures for each in batch if isinstance(each, Moment)])
                 pending.append((path, list(map(_bare, batch)), future))
             elif not pending:
@@ -70,7 +75,9 @@ def _in_processes(
                 yield Drafted(path, batch, future.result())
 
 
-def _in_threads(entries: Iterator[Entry], uniform: Uniform, paths: Iterator[Path], report: Report, rows: int) -> Drafts:
+def _in_threads(
+    entries: Iterator[Entry], uniform: Uniform, paths: Iterator[Path], report: Report, sizes: Iterator[int]
+) -> Drafts:
     """One thread reads and decodes a few frames ahead, while this one compresses and writes."""
     count = min(256, max(1, _READ_AHEAD // uniform.source_bytes))
 
@@ -96,6 +103,6 @@ def _in_threads(entries: Iterator[Entry], uniform: Uniform, paths: Iterator[Path
     with ThreadPoolExecutor(1) as reader:
         loaded = ahead(reader)
         for first in loaded:
-            path, seen = next(paths), []
+            path, rows, seen = next(paths), next(sizes), []
             shard = itertools.chain([first], itertools.islice(loaded, rows - 1))
             yield Drafted(path, seen, fill(path, uniform.cameras, noting(shard, seen), rows))
