@@ -1,6 +1,5 @@
 """Hindsight experience replay on latents."""
 
-from collections import deque
 from collections.abc import Mapping
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -53,7 +52,6 @@ class GoalReplay(Replay):
         self._episodes = np.zeros((2, self.buffer_size * n_envs), np.int64)
         self._infos = np.empty(self.buffer_size * n_envs if hindsight.keeps_infos else 0, object)
         self._steps, self._opened, self._finished = 0, np.zeros(n_envs, np.int64), False
-        self._prepared: deque[Batch] = deque()
         self._loaded: dict[int, Batch] = {}
 
     @property
@@ -82,7 +80,7 @@ class GoalReplay(Replay):
     def prepare(self, updates: int, rows: int) -> None:
         """Build batches now, as the env that computes their rewards cannot be asked while it steps."""
         size, reward, strategy, share, _, gap = self.hindsight
-        picked = torch.cat([self._pick(rows) for _ in range(updates)]).cpu().numpy()
+        picked = self._pick_many(updates, rows).cpu().numpy()
         slots, oldest = picked % len(self._links), self._steps - self.size()
         steps = oldest + (slots // self.n_envs - oldest) % self.buffer_size
         first, last = self._episodes.take(slots, 1)
@@ -101,12 +99,7 @@ class GoalReplay(Replay):
         goals = batch.observations[len(slots) :, -2 * size :].cpu().numpy()
         infos = self._infos[slots].tolist() if len(self._infos) else []
         returns = torch.from_numpy(np.asarray(reward(goals[:, :size], goals[:, size:], infos), np.float32))
-        batch = Batch(batch.observations, batch.actions, returns.to(self.device).view(-1, 1), batch.discounts)
-        if updates == 1:
-            self._prepared = deque([batch])
-        else:
-            parts = (tensor.view(updates, rows, -1) for tensor in batch[1:])
-            self._prepared = deque(map(Batch, (pair.flatten(0, 1) for pair in both.unbind(1)), *parts))
+        self._queue(batch._replace(returns=returns.to(self.device).view(-1, 1)), rows)
 
     def advance(self, rows: int) -> None:
         if not self._prepared or len(self._prepared[0].actions) != rows:

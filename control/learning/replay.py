@@ -13,6 +13,8 @@ from stable_baselines3.common.type_aliases import ReplayBufferSamples
 from stable_baselines3.common.vec_env import VecNormalize
 from torch import Tensor
 
+_MOST_PREPARED = 32
+
 
 class Batch(NamedTuple):
     observations: Tensor  # (2 * rows, width): where each return starts, then where each ends
@@ -64,6 +66,7 @@ class Replay(ReplayBuffer):
         self.reward_scale = 1.0
         # The first `_demo_steps` steps are demonstrations, which fill this share of a batch until they are overwritten.
         self._demo_share, self._demo_steps = 0.0, 0
+        self._prepared: deque[Batch] = deque()
         slots, (width,) = self.buffer_size * n_envs, self.obs_shape
         self._observations = _untouched(slots + 2 * n_envs, int(width), torch.float32, self.device)
         # Columns: the action, the reward, and 0 after a termination or else 1.
@@ -148,7 +151,23 @@ class Replay(ReplayBuffer):
         self._span.copy_(torch.from_numpy(np.array([*span, *demos]) * self.n_envs))
 
     def prepare(self, updates: int, rows: int) -> None:
-        """Hear of the next batches while the envs are at rest. Uniform sampling has no need to."""
+        """Hear of the next batches while the envs are at rest. A CPU gathers several far sooner than each alone."""
+        if self.device.type == "cpu" and updates > 1:
+            self._queue(self.gather(self._pick_many(min(updates, _MOST_PREPARED), rows)), rows)
+
+    def _pick_many(self, updates: int, rows: int) -> Tensor:
+        # Each batch has its own share of demonstrations.
+        return torch.cat([self._pick(rows) for _ in range(updates)]) if self._demo_share else self._pick(updates * rows)
+
+    def _queue(self, batch: Batch, rows: int) -> None:
+        """Cut one long batch into those of the next updates."""
+        updates = len(batch.actions) // rows
+        if updates == 1:
+            self._prepared = deque([batch])
+        else:
+            both = batch.observations.view(2, updates, rows, -1).transpose(0, 1).flatten(1, 2)
+            parts = (tensor.unflatten(0, (updates, rows)).unbind() for tensor in batch[1:])
+            self._prepared = deque(map(Batch, both.unbind(), *parts))
 
     def advance(self, rows: int) -> None:
         """Called before each `draw`, and outside any CUDA graph."""
@@ -165,6 +184,8 @@ class Replay(ReplayBuffer):
 
     def draw(self, rows: int) -> Batch:
         """Sample transitions with replacement."""
+        if self._prepared and len(self._prepared[0].actions) == rows:
+            return self._prepared.popleft()
         return self.gather(self._pick(rows))
 
     def gather(self, slots: Tensor) -> Batch:

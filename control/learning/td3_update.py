@@ -28,13 +28,13 @@ class Td3Learner(ReplayLearner):
         before, after = both.chunk(2)
         following = self._target_actor.forward(after)[0]
         if clip:
-            following.add_(taken.new_empty(taken.shape).normal_(0, noise).clamp_(-clip, clip)).clamp_(-1, 1)
+            following.add_(torch.empty_like(following).normal_(0, noise).clamp_(-clip, clip)).clamp_(-1, 1)
         now, then = torch.cat((both, torch.cat((taken, following))), 1).chunk(2)
         target = self._targets.forward(then).amin(0)
         target.mul_(discounts).add_(returns, alpha=reward_scale)
         error = self._critics.forward(now).sub_(target)
-        share = self._one / rows
-        critic_loss = torch.dot(error.view(-1), error.view(-1)).mul_(share)
+        share, flat = self._one / rows, error.view(-1)
+        critic_loss = torch.dot(flat, flat).mul_(share)
         self._critics.backward(error.mul_(share + share))
         self._critic_adam.step()
         if not with_actor:

@@ -37,6 +37,8 @@ def train_both(ours, stock, steps):
     stock.critic.optimizer.register_step_pre_hook(keep)
     for model in (ours, stock):
         torch.manual_seed(1)
+        if model is stock:
+            stock.replay_buffer.prepare(steps, 32)
         model.train(steps, 32)
     return critic_grads
 
