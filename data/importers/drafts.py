@@ -48,7 +48,7 @@ def _shard_sizes(length: int, frame_bytes: int, cores: int) -> Iterator[int]:
     """Shards get smaller towards the end, so that workers finish together and the last sync is short."""
     most, fewest = min(SHARD_ROWS, max(64, _LARGEST_SHARD // frame_bytes)), max(1, _SMALLEST_SHARD // frame_bytes)
     while True:
-        yield (count := min(most, max(fewest, abs(length) // (4 * cores))))
+        yield (count := min(most, max(fewest, abs(length) // (cores + 1))))
         length -= count
 
 
