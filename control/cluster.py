@@ -2,6 +2,7 @@
 
 import logging
 import os
+import socket
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -25,6 +26,7 @@ _SWITCHES = {
 _LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 # Only small messages pass through Ray, which would otherwise claim a third of the memory.
 _STORE_BYTES = 100 << 20
+_KNOCK_SECONDS = 5
 
 
 class Node(NamedTuple):
@@ -51,8 +53,9 @@ def cluster(address: str | None) -> Iterator[None]:
             return
         own = {"num_cpus": usable_cores(), "include_dashboard": False, "object_store_memory": _STORE_BYTES}
         try:
+            _knock(address or "")
             ray.init(address or "local", log_to_driver=False, logging_level=logging.CRITICAL, **{} if address else own)
-        except (ConnectionError, ValueError) as error:
+        except (OSError, ValueError) as error:
             if address is None:
                 raise
             raise LatentpilotError(f"No Ray cluster answers at {address}: {error}") from error
@@ -64,6 +67,13 @@ def cluster(address: str | None) -> Iterator[None]:
         for name in switches:
             del os.environ[name]
         os.environ.update({name: before[name] for name in switches if name in before})
+
+
+def _knock(address: str) -> None:
+    """Ray itself would keep trying a mistyped HOST:PORT for many minutes."""
+    host, _, port = address.rpartition(":")
+    if host and "://" not in host:
+        socket.create_connection((host.strip("[]"), int(port)), _KNOCK_SECONDS).close()
 
 
 def nodes() -> list[Node]:

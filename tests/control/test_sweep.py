@@ -40,7 +40,9 @@ class Island:
     """A network and a process namespace. All that runs in it ends with it."""
 
     def __init__(self, folder):
-        script = "ip link set lo up && ip -brief link && echo ready && exec sleep infinity"
+        # Ray notes its cluster in /tmp/ray, where that of a real one must stay.
+        script = "mkdir -p /tmp/ray && mount -t tmpfs none /tmp/ray && "
+        script += "ip link set lo up && ip -brief link && echo ready && exec sleep infinity"
         self.folder = folder
         self._holder = subprocess.Popen([*ISOLATE, "sh", "-c", script], stdout=subprocess.PIPE, text=True)
         assert [self._holder.stdout.readline().split()[0] for _ in range(2)] == ["lo", "ready"]
@@ -184,6 +186,11 @@ def test_a_comparison_resumes_after_ctrl_c_and_a_kill(island, tmp_path):
 
     refused = island.latentpilot(*words, "--resume", "--set", "sac.gamma=0.5")
     assert "another sac.gamma" in json.loads(refused.communicate()[0])["error"]
+
+
+def test_an_address_where_nobody_answers_is_refused(island):
+    refused = island.latentpilot("collect", "latentpilot/Reach-v0", "--out", "frames", "--address", ADDRESS)
+    assert "No Ray cluster answers" in json.loads(refused.communicate(timeout=30)[0])["error"]
 
 
 def test_two_torchrun_processes_train_as_well_as_one(island, tmp_path, reach_run):
