@@ -3,9 +3,11 @@
 import itertools
 import math
 import re
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -88,8 +90,7 @@ def run(
     `dataset` skips collection, and `encoder` skips the autoencoder too. `out` defaults to a new folder in runs/.
     `resume` carries on in `out` with its settings, and the budget counts what was spent before.
     """
-    if dataset is not None and encoder is not None:
-        raise LatentpilotError("An encoder needs no dataset. Give one of --dataset and --encoder.")
+    check_sources(dataset, encoder)
     if resume and out is None:
         raise LatentpilotError("--resume needs the run's folder: --out DIR")
     folder = Path(out) if out is not None else _new_folder(env)
@@ -97,12 +98,7 @@ def run(
         journal = stack.enter_context(open_journal(folder, resume))
         frames = stack.enter_context(open_frames(dataset)) if dataset is not None else None
         flags = {"algo": algo, "her": her, "steps": steps, "minutes": minutes, "eval_episodes": episodes}
-        if encoder is None:
-            chosen = resolve_after(
-                frames.recipe if frames else None, env, config, settings, journal.settings, agent=flags
-            )
-        else:
-            chosen = resolve_for(encoder, env, config, settings, journal.settings, agent=flags)
+        chosen = resolve_run(env, frames, encoder, config, settings, journal.settings, agent=flags)
         budget, resume, force = agent_budget(chosen.agent), journal.resumed, force or journal.forced
         given = "--encoder" if encoder is not None else "--dataset" if frames else None
         journal.check(chosen, given)
@@ -156,6 +152,26 @@ def run(
                 time_split=trained.time_split,
             )
     return replace(result, folder=folder, seconds=budget.elapsed, interrupted=stop_requested(), timing=pool.timing)
+
+
+def check_sources(dataset: PathLike | None, encoder: Encoders | None) -> None:
+    if dataset is not None and encoder is not None:
+        raise LatentpilotError("An encoder needs no dataset. Give one of --dataset and --encoder.")
+
+
+def resolve_run(
+    env: str,
+    frames: Dataset | None,
+    encoder: Encoders | None,
+    config: PathLike | None,
+    overrides: Overrides | None,
+    earlier: Mapping[str, Any] | None = None,
+    **flags: Any,
+) -> Settings:
+    """Resolve for a run that is given frames, an encoder or neither."""
+    if encoder is None:
+        return resolve_after(frames.recipe if frames else None, env, config, overrides, earlier, **flags)
+    return resolve_for(encoder, env, config, overrides, earlier, **flags)
 
 
 def _learn_to_see(

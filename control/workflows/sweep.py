@@ -3,6 +3,7 @@
 import itertools
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, get_args
@@ -20,7 +21,7 @@ from ...data.importers.opening import open_frames
 from ..cluster import check_shared, cluster, need
 from ..learning.algorithms import choose_algorithm
 from ..learning.readiness import check_goals
-from ..resolve import Overrides, resolve_after
+from ..resolve import Overrides
 from ..settings import Algo, Settings
 from ..sweeping import tables
 from ..sweeping.config import config_for
@@ -29,7 +30,7 @@ from ..sweeping.engine import Engine
 from ..sweeping.plan import PLAN, Arm, Job, Outcome, Plan, outcomes, read, write
 from ..sweeping.space import distributions, usual_space
 from ..sweeping.summary import Row, best_of, summarise
-from .train_agent import resolve_for
+from .run import check_sources, resolve_run
 
 # The best trials that are run again on fresh seeds, beside the settings that the search started from.
 _FINALISTS = 2
@@ -99,7 +100,10 @@ def sweep(
         need(module)
     OutputFolder(folder, Contents(PLAN, PLAN), force, resume)
     flags = {"algo": algo, "her": her, "steps": steps, "minutes": minutes}
-    chosen = _resolve(env, dataset, encoder, config, settings, flags)
+    check_sources(dataset, encoder)
+    with open_frames(dataset) if dataset is not None else nullcontext() as frames:
+        chosen = resolve_run(env, frames, encoder, config, settings, agent=flags)
+    chosen = replace(chosen, workers=chosen.workers or _WORKERS)
     _check_request(chosen, seeds, trials, tune, compare, demos)
     algorithm = _try_env(chosen, encoder, compare, demos, seed)
     given = {
@@ -134,21 +138,6 @@ def sweep(
 def _path(given: PathLike | None) -> str | None:
     """As every node can open it. An encoder's name need not be a path."""
     return None if given is None else os.path.abspath(given) if os.path.exists(given) else os.fspath(given)
-
-
-def _resolve(
-    env: str, dataset: PathLike | None, encoder: Any, config: PathLike | None, settings: Overrides | None, flags: Any
-) -> Settings:
-    if dataset is not None and encoder is not None:
-        raise LatentpilotError("An encoder needs no dataset. Give one of --dataset and --encoder.")
-    if encoder is not None:
-        chosen = resolve_for(encoder, env, config, settings, agent=flags)
-    elif dataset is None:
-        chosen = resolve_after(None, env, config, settings, agent=flags)
-    else:
-        with open_frames(dataset) as frames:
-            chosen = resolve_after(frames.recipe, env, config, settings, agent=flags)
-    return replace(chosen, workers=chosen.workers or _WORKERS)
 
 
 def _check_request(
