@@ -12,8 +12,8 @@ from ..data.dataset import Dataset
 from ..data.spec import FrameSpec
 from .drift import Drift, Sketch
 from .encoder import Encoder, Statistics
-from .feed import Feed, Indices
-from .losses import foreground
+from .feed import Feed, Images, Indices
+from .losses import foreground, in_front
 from .models import Autoencoder
 
 _SAMPLE = 512
@@ -23,6 +23,9 @@ _DRIFT_SAMPLE = 1024
 _DRIFT_BLOCKS = 5
 # Below this share of pixels in front of the background, the camera counts as fixed.
 _FIXED_SHARE = 0.12
+_MOST_BACKDROPS = 6
+# A backdrop is the median of this many images.
+_ALIKE = 15
 
 
 class Scene(NamedTuple):
@@ -54,6 +57,20 @@ def survey(images: Tensor, depths: Sequence[int] = ()) -> Scene:
     return Scene(background, change.sqrt().clamp(min=0.02), mean, fixed)
 
 
+def find_backdrops(images: Tensor, first: Tensor) -> Tensor:
+    """Add the empty scenes of images that `first` does not suit, as when a game has gone on to its next room."""
+    backdrops = first[None]
+    while len(backdrops) < _MOST_BACKDROPS:
+        images = images[foreground(in_front(images, backdrops), 1).mean((1, 2)) > 2 * _FIXED_SHARE]
+        if len(images) < _ALIKE:
+            break
+        # By overall colour: the nearest images pixel by pixel would have their objects in the same places too.
+        colours = images.mean((2, 3))
+        alike = (colours - colours[len(images) // 2]).abs().sum(1).argsort()[:_ALIKE]
+        backdrops = torch.cat([backdrops, images[alike].median(0, keepdim=True).values])
+    return backdrops
+
+
 def decibels(squared_error: float) -> float:
     """PSNR for images in 0..1."""
     return -10 * math.log10(max(squared_error, 1e-10))
@@ -64,7 +81,7 @@ def _batches(indices: Indices) -> list[Indices]:
 
 
 @torch.no_grad()
-def psnr(model: Autoencoder, feed: Feed, indices: Indices, instead: Tensor | None = None) -> float:
+def psnr(model: Autoencoder, feed: Images, indices: Indices, instead: Tensor | None = None) -> float:
     """Of the reconstructions of clean frames, or of one image `instead` of them."""
     total = 0.0
     for batch in _batches(indices):
@@ -77,7 +94,7 @@ def psnr(model: Autoencoder, feed: Feed, indices: Indices, instead: Tensor | Non
 
 @torch.no_grad()
 def measure(
-    model: Autoencoder, scene: Scene, feed: Feed, episode: Indices, train: Indices, held: Indices
+    model: Autoencoder, scene: Scene, feed: Images, episode: Indices, train: Indices, held: Indices
 ) -> Statistics:
     now = spread_over(train, _SAMPLE)
     following = np.minimum(now + 1, len(episode) - 1)
@@ -100,7 +117,7 @@ def measure(
 
 
 @torch.no_grad()
-def measure_drift(spec: FrameSpec, feed: Feed, indices: Indices, length: int) -> Drift:
+def measure_drift(spec: FrameSpec, feed: Images, indices: Indices, length: int) -> Drift:
     """Fit a drift score to these frames of a dataset that is `length` long."""
     sample, sketch = spread_over(indices, _DRIFT_SAMPLE), Sketch(spec)
     sketches = torch.cat([sketch(feed[batch].cpu()) for batch in _batches(sample)])

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -27,6 +28,12 @@ def hold_out(episode: Indices, share: float, rng: np.random.Generator) -> tuple[
     enough = enough[enough < len(lengths) - 1]
     held = np.isin(episode, order[: enough[0] + 1]) if len(enough) else np.arange(len(episode)) >= len(episode) - wanted
     return np.flatnonzero(~held), np.flatnonzero(held)
+
+
+class Images(Protocol):
+    def __getitem__(self, indices: Indices, /) -> Tensor:
+        """Images (n, C, h, w) in 0..1."""
+        ...
 
 
 class Feed:
@@ -55,7 +62,6 @@ class Feed:
         return torch.cat(images).contiguous().to(self._prepare.low.device)
 
     def __getitem__(self, indices: Indices) -> Tensor:
-        """Images (n, C, h, w) in 0..1."""
         new = np.unique(indices[self._slot[indices] < 0])[: len(self._cache) - self._used]
         if len(new):
             self._slot[new] = np.arange(self._used, self._used + len(new))

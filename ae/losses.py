@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .encoder import Encoder
 from .models import Autoencoder, Code, shares
 
 # A pixel this far from the background, on a 0..1 scale, shows something in front of it.
@@ -17,6 +18,9 @@ _COVERAGE = 0.1
 _FOCUS = 0.03
 _FOLLOWING = 0.1
 _LOYALTY = 0.01
+_ANCHOR = 0.05
+# An image is known to an encoder that rebuilds it with at most this many times its usual squared error.
+_KNOWN_ERROR = 2.0
 # (down, right) in pixels. Sums of these two reach every position within a cell.
 _SHIFTS = ((1, 2), (-2, 1))
 
@@ -26,17 +30,26 @@ def foreground(change: Tensor, channel_axis: int) -> Tensor:
     return (change.abs().amax(channel_axis) / FOREGROUND - 0.5).clamp_(0, 1)
 
 
-def denoising_loss(model: Autoencoder, corrupted: Tensor, clean: Tensor, fixed_camera: bool, ramp: Tensor) -> Tensor:
-    """`ramp` rises from 0 to 1 in training, so that keypoints first find the objects and then settle on one."""
+def in_front(images: Tensor, backdrops: Tensor) -> Tensor:
+    """Each image less the backdrop that is most like it."""
+    if len(backdrops) == 1:
+        return images - backdrops
+    return images - backdrops[(images[:, None] - backdrops).abs().sum((2, 3, 4)).argmin(1)]
+
+
+def denoising_loss(model: Autoencoder, code: Code, clean: Tensor, backdrops: Tensor | None, ramp: Tensor) -> Tensor:
+    """`code` is of the corrupted images. `backdrops` (k, C, h, w) are a fixed camera's empty scenes.
+
+    `ramp` rises from 0 to 1 in training, so that keypoints first find the objects and then settle on one.
+    """
     change = model.change(clean)
-    code = model.encode(corrupted)
     points, dense = code.latent.tensor_split([2 * model.architecture.keypoints], 1)
     painted = model.paint_cells(torch.cat([points, dense + _LATENT_NOISE * torch.randn_like(dense)], 1))
     wanted = model.to_cells(change)
     if model.architecture.depths:
         painted = torch.where(model.to_cells(model.pad(model.holes(clean))), wanted, painted)
     loss = _LATENT_SIZE * dense.square().mean()
-    mass = _objects(wanted * model.contrast) if fixed_camera else None
+    mass = None if backdrops is None else _objects(model.to_cells(model.pad(in_front(model.fill(clean), backdrops))))
     if mass is None:
         loss = loss + F.mse_loss(painted, wanted)
     else:
@@ -50,6 +63,14 @@ def denoising_loss(model: Autoencoder, corrupted: Tensor, clean: Tensor, fixed_c
         # Reconstruction alone cannot pull a keypoint to an object that it does not touch yet; this term can.
         loss = loss - _COVERAGE * (mass * _nearby(code.attention.logsumexp(1, keepdim=True))).sum((1, 2, 3)).mean()
     return loss + _FOCUS * ramp**2 * _spread(model, code.attention) + _slipping(model, code, change, ramp)
+
+
+def anchor_loss(anchor: Encoder, latent: Tensor, clean: Tensor) -> Tensor:
+    """Keeps each latent's meaning in the images that `anchor` can rebuild. The others are free to get new values."""
+    before = anchor.embed(clean)
+    error = (anchor.rebuild(before) - anchor.autoencoder().fill(clean)).square().mean((1, 2, 3))
+    known = (_KNOWN_ERROR * 10 ** (-anchor.info.statistics.val_psnr / 10) / error).clamp(max=1) ** 2
+    return _ANCHOR * (known[:, None] * torch.log1p(((latent - anchor.mean) / anchor.std - before).square())).mean()
 
 
 def _objects(cells: Tensor) -> Tensor:

@@ -26,11 +26,11 @@ class _FromPixels(nn.Module):
 
 
 def quick(encoder: Encoder) -> Callable[[Tensor], Tensor]:
-    """What the encoder's own `forward` computes. The first call for an encoder takes up to a second."""
+    """Latents from what `encoder.prepare.shrink` gives. The first call for an encoder takes up to a second."""
     if encoder not in _BUILT:
         # A user's own module may not be traceable, and a stored one is a graph already.
         if encoder.mean.device.type != "cpu" or isinstance(encoder.model, ModuleNetwork):
-            return encoder
+            return lambda shrunk: encoder.embed(encoder.prepare.scale(shrunk.contiguous()))
         _BUILT[encoder] = _build(encoder)
     return _BUILT[encoder]
 
@@ -40,7 +40,7 @@ def _build(encoder: Encoder) -> Callable[[Tensor], Tensor]:
     frames = torch.zeros(2, *encoder.spec.hwc, dtype=torch.uint8 if encoder.spec.dtype == "uint8" else torch.float32)
     with torch.inference_mode(False):
         graph = quick_graph(_FromPixels(encoder), shrink(frames).permute(0, 2, 3, 1), encoder.name)
-    return lambda frames: graph.forward(shrink(frames).permute(0, 2, 3, 1))
+    return lambda shrunk: graph.forward(shrunk.permute(0, 2, 3, 1))
 
 
 def quick_graph(module: nn.Module, example: Tensor, name: str) -> OnnxGraph:

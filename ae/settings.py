@@ -15,7 +15,7 @@ class AeSettings(Record, frozen=True):
     """How an autoencoder is trained. With neither `steps` nor `minutes`, it trains for one minute."""
 
     latent_dim: Count = 32
-    # Each takes two of the latents. None spends half of them so if the camera is fixed, and none if it moves.
+    # Each takes two of the latents. None spends all but a few so if the camera is fixed, and none if it moves.
     keypoints: Natural | None = None
     key: str | None = None
     crop: Crop = (0, 0, 0, 0)

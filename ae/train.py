@@ -13,23 +13,22 @@ import numpy as np
 import torch
 
 from ..data.budget import Budget, Interval, stop_gently, stop_requested
-from ..data.cores import keep_freed_memory, usable_cores
+from ..data.cores import keep_freed_memory
 from ..data.dataset import Dataset
 from ..data.errors import LatentpilotError
 from ..data.files import ENCODER_MARK, PathLike, check_file_free, locked
 from .cameras import chosen_cameras, group_cameras
 from .device import pick_device, torch_threads
 from .encoder import Encoder
+from .material import read_material
 from .picture import save_rows
 from .settings import AeSettings
 from .snapshot import load_snapshot, save_snapshot
 from .store import Encoders, encoders_for, save_encoders
 from .team import ALONE, Team
-from .trainer import Trainer
+from .trainer import Trainer, training_threads
 
 _DEFAULT_MINUTES = 1.0
-# A batch of 16 cannot keep more of them busy.
-_MOST_THREADS = 8
 # What a resumed run may change.
 _FREE = "steps", "minutes", "learning_rate", "checkpoint_seconds", "cache_mb"
 
@@ -90,7 +89,7 @@ def train_encoder(
     keep_freed_memory()
     with (
         locked(out) if team.leads else nullcontext(),
-        torch_threads(min(torch.get_num_threads(), usable_cores(), _MOST_THREADS)),
+        torch_threads(training_threads()),
     ):
         if checkpoint.exists() and not (resume or force):
             raise LatentpilotError(
@@ -174,7 +173,9 @@ class _Job:
             share = Budget(self._settings.steps, (self._budget.seconds_left + spent) / (len(self._groups) - position))
             share.spend(spent)
             start = self._starts.get(keys[0])
-            trainer = Trainer(self._dataset, sources, spec, self._settings, start, self._state["seed"], device, team)
+            seed = self._state["seed"]
+            material = read_material(self._dataset, sources, spec, self._settings, seed, device)
+            trainer = Trainer(material, spec, self._settings, start, seed, device, team)
             if earlier:
                 trainer.restore(earlier)
 

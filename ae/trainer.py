@@ -2,28 +2,28 @@
 
 import copy
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from ..data.budget import Budget, stop_requested
-from ..data.dataset import Dataset
+from ..data.cores import usable_cores
 from ..data.errors import LatentpilotError
 from ..data.progress import Progress
-from ..data.schema import DESIRED
 from ..data.spec import FrameSpec
-from .calibrate import measure, measure_drift, psnr, spread_over, survey
+from .calibrate import find_backdrops, measure, measure_drift, psnr, spread_over, survey
 from .corrupt import Corrupt, warp
 from .encoder import Encoder, EncoderInfo
-from .feed import Feed, Indices, hold_out
+from .feed import Indices
 from .graph import Graphed
-from .losses import denoising_loss
+from .losses import anchor_loss, denoising_loss
+from .material import Material
 from .models import Architecture, Autoencoder
 from .muon import Muon
-from .prepare import Prepare
 from .settings import AeSettings
 from .snapshot import random_state, set_random_state
 from .team import Team
@@ -34,45 +34,52 @@ _WEIGHT_DECAY = 0.05
 _CLOSING_STEPS = 50
 # Reading the loss makes a GPU wait.
 _CHECK_EVERY = 20
-# A goal's picture stays the same for a whole episode.
-_GOAL_STRIDE = 8
+# A batch of 16 cannot keep more of them busy.
+_MOST_THREADS = 8
+
+
+def training_threads() -> int:
+    return min(torch.get_num_threads(), usable_cores(), _MOST_THREADS)
 
 
 def _architecture(settings: AeSettings, spec: FrameSpec, fixed_camera: bool) -> Architecture:
     keypoints = settings.keypoints
     if keypoints is None:
-        keypoints = settings.latent_dim // 4 if fixed_camera else 0
+        # Dense latents of small moving things jump about from frame to frame, and an agent overfits to many of them.
+        dense = max(min(2, settings.latent_dim), settings.latent_dim // 8)
+        keypoints = (settings.latent_dim - dense) // 2 if fixed_camera else 0
     if 2 * keypoints >= settings.latent_dim:
         raise LatentpilotError(f"{keypoints} keypoints need --latent-dim {2 * keypoints + 1} or more.")
     return Architecture(keypoints, settings.latent_dim - 2 * keypoints, settings.width, spec.depths)
 
 
 class Trainer:
-    """`steps` counts its gradient steps, those before a checkpoint included."""
+    """`steps` counts its gradient steps, those before a checkpoint included.
+
+    If `anchored`, the latents stay near those of `start`, and keep its standardisation.
+    """
 
     def __init__(
         self,
-        dataset: Dataset,
-        keys: Sequence[str],
+        material: Material,
         spec: FrameSpec,
         settings: AeSettings,
         start: Encoder | None,
         seed: int,
         device: torch.device,
         team: Team,
+        anchored: bool = False,
     ) -> None:
         torch.manual_seed(seed)
         self._team = team
-        self._settings, self._recipe, self._spec, self._seed = settings, dataset.recipe, spec, seed
-        self._feed = Feed(dataset, keys, Prepare(spec).to(device), settings.cache_mb << 20)
-        train, held = hold_out(dataset.episode, settings.validation, np.random.default_rng(seed))
-        self._episode = np.concatenate([dataset.episode + number * dataset.episodes for number in range(len(keys))])
-        offsets = {key: number * len(dataset) for number, key in enumerate(keys)}
-        self._train = np.concatenate([train[:: _GOAL_STRIDE if key == DESIRED else 1] + offsets[key] for key in keys])
-        moving = [offsets[key] for key in keys if key != DESIRED] or [0]
-        self._moving, self._held = (np.concatenate([rows + offset for offset in moving]) for rows in (train, held))
-        self._length = len(dataset)
-        self._scene = survey(self._feed[spread_over(self._train, 192)], spec.depths)
+        self._settings, self._material, self._spec, self._seed = settings, material, spec, seed
+        self._feed, self._train, self._held = material.images, material.train, material.held
+        self._anchor = copy.deepcopy(start).to(device) if start and anchored else None
+        sample = self._feed[spread_over(self._train, 192)]
+        self._scene = survey(sample, spec.depths)
+        if self._anchor:
+            background, fixed = self._anchor.autoencoder().background, self._anchor.info.statistics.fixed_camera
+            self._scene = self._scene._replace(background=background, fixed_camera=fixed)
         if start:
             self._model = copy.deepcopy(start.autoencoder()).requires_grad_(True)
         else:
@@ -80,6 +87,9 @@ class Trainer:
             self._model.contrast.copy_(self._scene.contrast)
         self._model.background.copy_(self._scene.background)
         self._model.to(device)
+        self._backdrops = None
+        if self._scene.fixed_camera:
+            self._backdrops = find_backdrops(self._model.fill(sample), self._model.background)
         self._corrupt = Corrupt(spec.kinds, settings.corruption).to(device)
         # Warping would blend missing depth with its neighbours.
         self._warp = not (self._scene.fixed_camera or spec.depths) and len(self._train) < settings.warp_below
@@ -113,8 +123,10 @@ class Trainer:
     def _step(self) -> None:
         clean = warp(self._clean) if self._warp else self._clean
         self._model.zero_grad()
-        corrupted = self._corrupt(self._model.fill(clean))
-        loss = denoising_loss(self._model, corrupted, clean, self._scene.fixed_camera, self._ramp)
+        code = self._model.encode(self._corrupt(self._model.fill(clean)))
+        loss = denoising_loss(self._model, code, clean, self._backdrops, self._ramp)
+        if self._anchor:
+            loss = loss + anchor_loss(self._anchor, code.latent, clean)
         loss.backward()
         self._team.average_grads(self._model.parameters())
         self._optimiser.step()
@@ -152,10 +164,13 @@ class Trainer:
                     sound()
 
     def finish(self) -> Encoder:
-        model = copy.deepcopy(self._model)
-        statistics = measure(model, self._scene, self._feed, self._episode, self._moving, self._held)
-        drift = measure_drift(self._spec, self._feed, np.union1d(self._moving, self._held), self._length)
-        return Encoder(EncoderInfo(self._spec, model.architecture, statistics, self._recipe), model, drift=drift)
+        model, material = copy.deepcopy(self._model), self._material
+        statistics = measure(model, self._scene, self._feed, material.episode, material.moving, self._held)
+        if self._anchor:
+            old = self._anchor.info.statistics
+            statistics = replace(statistics, mean=old.mean, std=old.std, motion=old.motion)
+        drift = measure_drift(self._spec, self._feed, np.union1d(material.moving, self._held), material.length)
+        return Encoder(EncoderInfo(self._spec, model.architecture, statistics, material.recipe), model, drift=drift)
 
     def examples(self, encoder: Encoder) -> list[tuple[str, Tensor]]:
         clean = self._feed[spread_over(self._held, 8)]

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from commands import FRESH_SEED, evaluate, expert, latentpilot, play
+from commands import FRESH_SEED, evaluate, expert, hold, latentpilot, play
 
 SHORT_AE = ["--set", "run.ae_steps=600"]
 # Name: the example env, and the options of `run`.
@@ -47,7 +47,11 @@ for name in args.cases or CASES:
         line = described(result["mean_return"], result["success_rate"])
         if example in ("ReachDepth", "ReachTwoChannel"):
             best = play(env_id, args.episodes, expert)[0]
-            line += f", {(result['mean_return'] - chance[0]) / (best - chance[0]):.1%} of the way to {best:.2f}"
+            hold(
+                f"{name}, share of the way to {best:.2f}", (result["mean_return"] - chance[0]) / (best - chance[0]), 0.8
+            )
+        else:
+            hold(f"{name}, success", result["success_rate"], 0.7 if name == "reacher" else 0.9)
         if example == "ArmTarget":
             blank = evaluate(run["agent"], args.episodes, "--env-arg", "blank=true")
             line += f"; with blank frames {described(blank['mean_return'], blank['success_rate'])}"

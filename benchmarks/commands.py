@@ -40,6 +40,11 @@ def evaluate(agent, episodes, *options):
     return latentpilot("evaluate", agent, "--episodes", episodes, "--seed", FRESH_SEED, *options)
 
 
+def hold(name, value, floor):
+    """Print a figure beside the least that it may be. `regression.py` looks for these lines."""
+    print(f"{'HOLDS' if value >= floor else 'MISSED'} {name}: {value:.4g}, floor {floor:g}", flush=True)
+
+
 def score(result):
     return f"{result['mean_return']:.1f} ± {result['std_return']:.1f} over {len(result['returns'])} episodes"
 

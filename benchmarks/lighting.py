@@ -4,7 +4,7 @@ import argparse
 
 import gymnasium as gym
 import numpy as np
-from commands import evaluate, score
+from commands import evaluate, hold, score
 
 from latentpilot.ae.inspection.lighting import LIGHTS
 
@@ -29,4 +29,5 @@ if __name__ == "__main__":
     print(f"usual light: {score(usual)}", flush=True)
     for name in LIGHTS:
         result = evaluate(args.agent, args.episodes, "--env", f"{__file__}:relit", "--env-arg", f"light={name}")
-        print(f"{name}: {score(result)}, {result['mean_return'] / usual['mean_return']:.1%}", flush=True)
+        print(f"{name}: {score(result)}")
+        hold(f"CarRacing under {name}, share of the return", result["mean_return"] / usual["mean_return"], 0.85)

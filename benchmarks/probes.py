@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 import numpy as np
-from commands import latentpilot
+from commands import hold, latentpilot
 
 from latentpilot.ae import load_encoder
 from latentpilot.ae.inspection.probe import probe
@@ -72,3 +72,4 @@ for task in args.tasks:
         listed = ", ".join(f"{name} {value:.3f}" for name, value in zip(names, scores, strict=True))
         cost = f"{trained['val_psnr']:.1f} dB, {trained['steps']} steps, {trained['wall']:.0f} s"
         print(f"{task} seed {seed}: R² {listed}; {cost}; {visible.mean():.0%} of frames in view", flush=True)
+        hold(f"{task}, worst R²", min(scores), 0.85)

@@ -4,7 +4,7 @@ import argparse
 import time
 from pathlib import Path
 
-from commands import evaluate, latentpilot, play, score
+from commands import evaluate, hold, latentpilot, play, score
 
 ENV, HZ = "latentpilot/Puck-v0", 20
 
@@ -32,5 +32,7 @@ for seed in args.seeds:
     fresh = evaluate(run["agent"], args.episodes)
     print(f"{ENV} seed {seed}: {score(fresh)}, success {fresh['success_rate']:.0%}")
     print(f"  run: {run['wall']:.0f} s, {lateness(run)}; evaluate: {lateness(fresh)}", flush=True)
+    hold("real time, share of steps on time", 1 - run["timing"]["late_steps"] / run["timing"]["steps"], 0.99)
+    hold("real time, success", fresh["success_rate"], 0.5)
 mean, success = play(ENV, args.episodes, random_action)
 print(f"{ENV}: random play {mean:.1f} over {args.episodes} episodes, success {success:.0%}")

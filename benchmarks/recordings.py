@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 import numpy as np
-from commands import evaluate, expert, latentpilot, play, score
+from commands import evaluate, expert, hold, latentpilot, play, score
 
 from latentpilot.data.envs.examples import Reach
 
@@ -36,7 +36,8 @@ def demos(folder, common):
             rewards.append(reward)
         np.savez(folder / "demos" / f"{episode}.npz", obs=frames[:-1], action=actions, reward=rewards)
     print(f"random play: success {play(SPARSE, 200)[1]:.1%}")
-    for steps, given in ((2000, True), (2000, False), (4000, True), (4000, False), (8000, False), (16_000, False)):
+    success = {}
+    for steps, given in ((4000, True), (4000, False), (8000, False)):
         options = (
             "--encoder",
             encoder,
@@ -50,19 +51,22 @@ def demos(folder, common):
             latentpilot("train-agent", SPARSE, *options, "--out", folder / "agent", *common)["agent"], 200
         )
         print(f"{steps:,} steps, demos {given}: {score(result)}, success {result['success_rate']:.1%}", flush=True)
+        success[steps, given] = result["success_rate"]
+    hold("demos, success in half the steps", success[4000, True], success[8000, False])
 
 
 def laps(folder, common):
-    """A lap takes a good agent about 215 decisions."""
+    """A lap takes a good agent about 225 decisions."""
     recorded = latentpilot(
-        "collect", "CarRacing-v3", "--agent", args.agent, "--frames", 4000, "--out", folder / "laps", *common
+        "collect", "CarRacing-v3", "--agent", args.agent, "--frames", 4500, "--out", folder / "laps", *common
     )
     encoder = args.agent / "encoder.safetensors"
     made = latentpilot(
         "train-agent", "--demos", folder / "laps", "--encoder", encoder, "--out", folder / "agent", *common
     )
-    print(f"{recorded['episodes']} laps: imitator {score(evaluate(made['agent'], 20))}", flush=True)
-    print(f"its teacher {score(evaluate(args.agent, 20))}")
+    imitator, teacher = evaluate(made["agent"], 20), evaluate(args.agent, 20)
+    print(f"{recorded['episodes']} laps: imitator {score(imitator)}; its teacher {score(teacher)}")
+    hold("imitation, share of the teacher's return", imitator["mean_return"] / teacher["mean_return"], 0.8)
 
 
 def tub(folder, common):

@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-from commands import latentpilot
+from commands import hold, latentpilot
 
 from latentpilot.ae import load_encoder
 from latentpilot.ae.inspection.lighting import LIGHTS
@@ -29,13 +29,13 @@ def report(name, result, frames):
     encoder = load_encoder(result["encoder"])
     latents = encoder.encode(frames)
     psnr = 10 * np.log10(255**2 / np.mean((encoder.decode(latents) - frames[:, CROP:].astype(float)) ** 2))
-    moves = []
+    moves = {}
     for light, change in LIGHTS.items():
         moved = encoder.encode((change(frames / 255) * 255).round().astype(np.uint8)) - latents
-        moves.append(f"{light} {np.sqrt(np.mean((moved / latents.std(0)) ** 2)):.2f}")
-    print(
-        f"{name}: {psnr:.2f} dB, {result['steps']} steps, {result['wall']:.1f} s; moves {', '.join(moves)}", flush=True
-    )
+        moves[light] = np.sqrt(np.mean((moved / latents.std(0)) ** 2))
+    listed = ", ".join(f"{light} {move:.2f}" for light, move in moves.items())
+    print(f"{name}: {psnr:.2f} dB, {result['steps']} steps, {result['wall']:.1f} s; moves {listed}", flush=True)
+    return psnr, moves
 
 
 with tempfile.TemporaryDirectory() as name:
@@ -63,6 +63,8 @@ with tempfile.TemporaryDirectory() as name:
     ]
     for seed in args.seeds:
         result = latentpilot(*train, "--minutes", 0.5, "--seed", seed)
-        report(f"seed {seed}", result, test)
+        psnr, moves = report(f"seed {seed}", result, test)
+        hold("tub, PSNR", psnr, 20.4)
     plain = latentpilot(*train, "--steps", result["steps"], "--seed", seed, "--set", "ae.corruption=0")
-    report(f"seed {seed}, no corruptions", plain, test)
+    plain_moves = report(f"seed {seed}, no corruptions", plain, test)[1]
+    hold("tub, times steadier under light", min(plain_moves[light] / moves[light] for light in LIGHTS), 2)

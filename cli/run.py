@@ -87,7 +87,8 @@ def run(
             config=config,
             settings=settings,
         )
-    lines = [f"Trained for {result.env_steps:,} env steps.", time_split(result.time_split)] if result.agent else []
+    trained = f"Trained for {result.env_steps:,} env steps{f', in {result.rounds} rounds' * (result.rounds > 1)}."
+    lines = [trained, time_split(result.time_split)] if result.agent else []
     if result.agent and not result.interrupted:
         following = evaluate_command(result.agent, env, "--episodes", 100, "--seed", 1000)
         finish(result, as_json, [*lines, *scores(result)], following)

@@ -1,5 +1,6 @@
 """The agent folder."""
 
+import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -20,12 +21,13 @@ VERSION = 1
 POLICY = "policy.safetensors"
 HEADER = "agent.json"
 ENCODER = "encoder.safetensors"
+REFRESHED = "encoder-*.safetensors"
 MODEL = "model.zip"
 CURVE = "curve.png"
 PROGRESS = "progress.csv"
 CHECKPOINT = "checkpoint.safetensors"
 EVENTS = "events.out.tfevents.*"
-AGENT_FILES = Contents(HEADER, POLICY, (CHECKPOINT, ENCODER, MODEL, CURVE, PROGRESS, EVENTS))
+AGENT_FILES = Contents(HEADER, POLICY, (CHECKPOINT, ENCODER, REFRESHED, MODEL, CURVE, PROGRESS, EVENTS))
 
 
 class Header(Record, frozen=True):
@@ -42,17 +44,25 @@ class _PolicyHeader(Record, frozen=True):
     activation: Activation
     head: Head
     env_steps: Natural
+    # Which encoder it acts on. Each has a file that never changes, so no kill can part a policy from its own.
+    round: Count = 1
     kind: str = "policy"
     version: int = VERSION
 
 
+def encoder_path(folder: Path, round: int) -> Path:
+    """The first round's file is replaced by a copy of a later one's, once a policy of that round is the kept one."""
+    return folder / (ENCODER if round == 1 else REFRESHED.replace("*", str(round)))
+
+
 def start_folder(
-    folder: Path, interface: Interface, encoders: Mapping[str, Encoder], settings: Settings, seed: int
+    folder: Path, interface: Interface, encoders: Mapping[str, Encoder] | None, settings: Settings, seed: int
 ) -> None:
     """Write what stays the same throughout training. The folder is an agent once `save_policy` has run."""
     with atomic(folder / HEADER) as temporary:
         temporary.write_text(dump_header(Header(interface, seed, msgspec.to_builtins(settings))) + "\n", "utf-8")
-    save_encoders(folder / ENCODER, encoders)
+    if encoders is not None:
+        save_encoders(folder / ENCODER, encoders)
 
 
 def read_header(folder: Path) -> Header:
@@ -68,15 +78,17 @@ def resumable(folder: Path) -> Header | None:
     return None
 
 
-def save_policy(folder: Path, policy: Policy, env_steps: int) -> None:
+def save_policy(folder: Path, policy: Policy, env_steps: int, round: int = 1) -> None:
     tensors = {
         f"{index}.{name}": tensor
         for index, layer in [*enumerate(policy.layers), *([("lstm", policy.lstm)] if policy.lstm else [])]
         for name, tensor in zip(("weight", "bias"), layer, strict=True)
     }
-    write_tensors(
-        folder / POLICY, tensors, _PolicyHeader(len(policy.layers), policy.activation, policy.head, env_steps)
-    )
+    header = _PolicyHeader(len(policy.layers), policy.activation, policy.head, env_steps, round)
+    write_tensors(folder / POLICY, tensors, header)
+    if round > 1:
+        with atomic(folder / ENCODER) as temporary:
+            shutil.copyfile(encoder_path(folder, round), temporary)
 
 
 def load_agent(path: PathLike, device: str = "cpu") -> Agent:
@@ -92,7 +104,7 @@ def load_agent(path: PathLike, device: str = "cpu") -> Agent:
         raise LatentpilotError(f"{folder} has no policy yet: its training has just begun, or needs --resume.")
     tensors, text = read_tensors(folder / POLICY, "policy")
     header = parse_header(text, _PolicyHeader, "policy", VERSION, folder / POLICY)
-    encoders = load_encoders(folder / ENCODER, device)
+    encoders = load_encoders(encoder_path(folder, header.round), device)
     mismatch = LatentpilotError(f"{folder} is damaged: its {POLICY}, {ENCODER} and {HEADER} do not belong together.")
     try:
         layers = [(tensors[f"{index}.weight"], tensors[f"{index}.bias"]) for index in range(header.layers)]

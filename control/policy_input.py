@@ -30,6 +30,10 @@ def _same(first: Encoder, second: Encoder) -> bool:
     return first.info == second.info and bool(ours) and all(map(torch.equal, ours, theirs))
 
 
+def _by_camera(keys: list[str], batch: Tensor) -> dict[str, Tensor]:
+    return dict(zip(keys, batch.chunk(len(keys)) if len(keys) > 1 else [batch], strict=True))
+
+
 class PolicyInput(nn.Module):
     """A pure, batched function: (observation, last action, state, reset) to (input, state).
 
@@ -71,6 +75,8 @@ class PolicyInput(nn.Module):
         sources += ["image" if ACHIEVED in schema.cameras else "sensor"] * (2 + schema.goal_gap) * self.goal_size
         self.from_images, self.from_action = (torch.from_numpy(np.equal(sources, name)) for name in ("image", "action"))
         self.size = len(sources)
+        # Each camera's frames at the encoder's size, from the latest call of `advance`.
+        self.shrunk: dict[str, Tensor] = {}
         self.to(next((encoder.mean.device for encoder in self.encoders.values()), "cpu"))
         # Now, so that no step has to wait for it.
         for encoder in self.encoders.values():
@@ -100,13 +106,20 @@ class PolicyInput(nn.Module):
         for keys in self._served:
             encoder = self.encoders[keys[0]]
             frames = torch.cat([observation[key] for key in keys]) if len(keys) > 1 else observation[keys[0]]
-            latents = quick(encoder)(frames) if quickly else encoder(frames)
-            seen |= zip(keys, latents.chunk(len(keys)) if len(keys) > 1 else [latents], strict=True)
+            if quickly:
+                frames = encoder.prepare.shrink(frames)
+                self.shrunk.update(_by_camera(keys, frames))
+            seen |= _by_camera(keys, quick(encoder)(frames) if quickly else encoder(frames))
         return seen
 
     def latent(self, seen: Mapping[str, Tensor]) -> Tensor:
         """The latents that have a history."""
         return torch.cat([seen[key] for key in self.watched] or [next(iter(seen.values()))[:, :0]], 1)
+
+    def changes(self, recent: Tensor) -> Tensor:
+        """From latents (n, history, latent_dim), newest first, to the part of the input that follows the newest."""
+        # asinh keeps usual changes as they are, and tames a keypoint's jump to another object.
+        return torch.asinh((recent[:, :-1] - recent[:, 1:]) / self.motion).flatten(1)
 
     def combine(
         self, seen: Mapping[str, Tensor], last_action: Tensor, state: Tensor, reset: Tensor
@@ -116,8 +129,7 @@ class PolicyInput(nn.Module):
         if self.history > 1:
             fresh, now = reset.to(latent.device)[:, None], latent[:, None]
             recent = torch.cat([now, torch.where(fresh[..., None], now, state)], 1)
-            # asinh keeps usual changes as they are, and tames a keypoint's jump to another object.
-            parts.append(torch.asinh((recent[:, :-1] - recent[:, 1:]) / self.motion).flatten(1))
+            parts.append(self.changes(recent))
             parts.append(torch.where(fresh, 0, self._action(last_action)))
             state = recent[:, :-1]
         for key in self.numbers:

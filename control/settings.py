@@ -48,7 +48,8 @@ class ReplaySettings(Record, frozen=True):
     updates_per_step: Positive = 1.0
     learning_starts: Natural = 500
     buffer_size: Count = 1_000_000
-    reward_scale: Positive = 1.0
+    # None measures the rewards of random play, and shrinks them if they are large.
+    reward_scale: Positive | None = None
 
 
 class SacSettings(ReplaySettings, frozen=True):
@@ -115,6 +116,10 @@ class RunSettings(Record, frozen=True):
     ae_share: Fraction = 0.12
     # The autoencoder's steps in a run that has only a step budget, which must not depend on the clock.
     ae_steps: Count = 1500
+    # The most encoders that one agent learns on. Each but the first is a refresh, and takes half as long.
+    rounds: Count = 4
+    # Memory for the latest frames, from which a refresh encodes the replay again.
+    tape_mb: Count = 1000
 
 
 class Settings(Record, frozen=True):

@@ -21,6 +21,7 @@ from ..data.schema import ACHIEVED, DESIRED, IMAGE, INFO, Observation, Schema, l
 from .goals import goal_reward
 from .policy_input import PolicyInput
 from .settings import AgentSettings
+from .tape import Tape
 
 _GOAL_ENV_KEYS = "observation", ACHIEVED, DESIRED
 
@@ -73,12 +74,16 @@ class VecEncode(VecEnvWrapper):
         self._state = inputs.initial_state(self.num_envs)
         self._actions = np.zeros((self.num_envs, *inputs.action_shape), np.float32)
         self.encoding_seconds = 0.0
+        self.tape: Tape | None = None
 
     def reset(self) -> Any:
         observation = self._select(self.venv.reset(), self.unwrapped.reset_infos)
         fresh = np.ones(self.num_envs, bool)
         inputs, self._state = self.policy_input.advance(observation, self._actions, self._state, fresh)
-        return self._split(inputs.cpu().numpy())
+        vectors = inputs.cpu().numpy()
+        if self.tape:
+            self.tape.add(self.policy_input.shrunk, vectors, fresh, [])
+        return self._split(vectors)
 
     def step_async(self, actions: NDArray[Any]) -> None:
         self._actions = np.array(actions, np.float32).reshape(self._actions.shape)
@@ -105,6 +110,8 @@ class VecEncode(VecEnvWrapper):
             fresh = np.concatenate([fresh, np.zeros(len(ended), bool)])
         inputs, state = self.policy_input.advance(observation, actions, state, fresh)
         vectors, self._state = inputs.cpu().numpy(), state[: self.num_envs]
+        if self.tape:
+            self.tape.add(self.policy_input.shrunk, vectors, fresh, ended)
         if self._reward:
             rows = np.arange(self.num_envs)
             rows[ended] = np.arange(self.num_envs, len(vectors))

@@ -9,7 +9,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from ...ae.snapshot import random_state, set_random_state
 from .off_policy import OffPolicy
 
-_COUNTERS = "num_timesteps", "_n_updates", "_episode_num", "_n_calls", "learning_starts"
+_COUNTERS = "num_timesteps", "_n_updates", "_episode_num", "_n_calls", "learning_starts", "reward_scale"
 
 
 def model_state(model: BaseAlgorithm) -> dict[str, Any]:

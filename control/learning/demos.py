@@ -1,19 +1,29 @@
-"""Recorded episodes as a policy would have seen them."""
+"""Recorded episodes as a policy would have seen them, and a replay that starts with them."""
 
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from stable_baselines3.common.base_class import BaseAlgorithm
 
+from ...data.budget import Budget, stop_requested
 from ...data.dataset import Dataset
 from ...data.envs.actions import ActionMap
+from ...data.envs.pool import EnvPool
 from ...data.errors import LatentpilotError
+from ...data.progress import say
 from ...data.schema import Observation, Schema
 from ..policy_input import PolicyInput
+from ..settings import AgentSettings
+from .off_policy import OffPolicy
 from .replay import Replay
 
 _BATCH = 128
+# Updates on the demonstrations alone, before the first step.
+_DEMO_UPDATES = 1000
+# Catching up with a run's own recording takes at most this share of the time, and looks at the clock this often.
+_RECALL_SHARE, _RECALL_UPDATES = 0.05, 50
 
 
 class Recorded(NamedTuple):
@@ -29,7 +39,7 @@ def sensor_columns(dataset: Dataset, schema: Schema) -> Observation:
     return {key: dataset.column(f"sensors/{key}") for key in schema.sensors}
 
 
-def _camera_names(dataset: Dataset, schema: Schema) -> dict[str, str]:
+def camera_names(dataset: Dataset, schema: Schema) -> dict[str, str]:
     # A lone camera's name does not matter: imported frames cannot know what the env calls it.
     alone = len(schema.cameras) == len(dataset.cameras) == 1
     return {key: dataset.camera(None if alone else key) for key in schema.cameras}
@@ -43,7 +53,7 @@ def watch(dataset: Dataset, policy_input: PolicyInput, actions: ActionMap, repea
         raise LatentpilotError(
             f"{dataset} was recorded with env.repeat={recorded_repeat}, which cannot make up this run's {repeat}."
         )
-    names, sensors = _camera_names(dataset, policy_input.schema), sensor_columns(dataset, policy_input.schema)
+    names, sensors = camera_names(dataset, policy_input.schema), sensor_columns(dataset, policy_input.schema)
     for key, name in names.items():
         policy_input.encoders[key].check_camera(dataset.cameras[name], name, str(dataset))
     taken = dataset.column("action").reshape(len(dataset), -1)
@@ -59,7 +69,8 @@ def watch(dataset: Dataset, policy_input: PolicyInput, actions: ActionMap, repea
     batches = []
     for part in np.split(rows, range(_BATCH, len(rows), _BATCH)):
         frames = {key: dataset.frames(part, name) for key, name in names.items()}
-        batches.append(policy_input.see(policy_input.tensors(frames | {k: v[part] for k, v in sensors.items()})))
+        observation = policy_input.tensors(frames | {key: values[part] for key, values in sensors.items()})
+        batches.append(policy_input.see(observation, quickly=True))
     seen = {key: torch.cat([batch[key] for batch in batches]) for key in batches[0]}
     episode, index = dataset.episode[rows], np.arange(len(rows))
     opening = np.searchsorted(episode, episode)
@@ -97,3 +108,29 @@ def fill_replay(replay: Replay, dataset: Dataset, recorded: Recorded, share: flo
         replay.add(inputs[now], inputs[following[now]], choices[now], rewards[now], done, infos)
     replay.favour_contents(share)
     return len(starts)
+
+
+def study(
+    model: BaseAlgorithm, demos: Dataset, inputs: PolicyInput, pool: EnvPool, agent: AgentSettings, budget: Budget
+) -> None:
+    assert isinstance(model, OffPolicy)
+    recorded = watch(demos, inputs, pool.actions, pool.recipe.repeat)
+    count = fill_replay(model.replay, demos, recorded, agent.demo_share, with_rewards=not agent.her)
+    say(f"The replay starts with {count:,} recorded transitions.")
+    model.learning_starts = 0
+    model.train(int(min(_DEMO_UPDATES, budget.steps)), model.batch_size)
+
+
+def recall(model: BaseAlgorithm, frames: Dataset, inputs: PolicyInput, pool: EnvPool, budget: Budget) -> None:
+    """Learn from the run's own recording, as from steps that the agent took. They count towards its warm-up."""
+    if not isinstance(model, OffPolicy) or not _RECALL_UPDATES <= len(frames) < model.buffer_size // 4:
+        return
+    recorded = watch(frames, inputs, pool.actions, pool.recipe.repeat)
+    count = fill_replay(model.replay, frames, recorded, 0.0, with_rewards=True)
+    owed, model.learning_starts = count - model.learning_starts, max(0, model.learning_starts - count)
+    owed *= model.gradient_steps / (model.train_freq.frequency * model.n_envs)  # pyright: ignore[reportAttributeAccessIssue]
+    allowed = Budget(seconds=_RECALL_SHARE * budget.seconds)
+    for _ in range(int(owed / _RECALL_UPDATES)):
+        if allowed.seconds_left < 0 or stop_requested():
+            break
+        model.train(_RECALL_UPDATES, model.batch_size)

@@ -9,7 +9,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.type_aliases import RolloutReturn, TrainFreq, TrainFrequencyUnit
 from stable_baselines3.common.vec_env import VecEnv
-from torch import nn
+from torch import Tensor, nn
 
 from .hindsight import GoalReplay, Hindsight
 from .overlap import Overlap
@@ -33,12 +33,18 @@ def with_layer_norm(policy: Any) -> Any:
     return LayerNormPolicy
 
 
+def fitting_scale(rewards: Tensor) -> float:
+    """What brings large rewards down to about 1. Small ones may only be rare, so they are left as they are."""
+    return 1 / max(1.0, float(rewards.square().mean().sqrt()))
+
+
 class OffPolicy(OffPolicyAlgorithm):
     """Goes before a stock algorithm among the bases. Observations must be one flat Box.
 
     `layer_norm` normalises the critics' hidden layers. `reward_scale` multiplies rewards in the critics'
-    target only, so logged returns are the env's own. With `overlap`, updates run during the steps that
-    follow them in the stock algorithm, so an action can come from weights that are one rollout older.
+    target only, so logged returns are the env's own. If it is None, the first update measures it in the replay.
+    With `overlap`, updates run during the steps that follow them in the stock algorithm, so an action can come
+    from weights that are one rollout older.
     """
 
     def __init__(
@@ -48,7 +54,7 @@ class OffPolicy(OffPolicyAlgorithm):
         *args: Any,
         layer_norm: bool = False,
         overlap: bool = True,
-        reward_scale: float = 1.0,
+        reward_scale: float | None = 1.0,
         hindsight: Hindsight | None = None,
         **kwargs: Any,
     ) -> None:
@@ -84,6 +90,9 @@ class OffPolicy(OffPolicyAlgorithm):
         self._rows = batch_size
         if not self.replay.ready:
             return
+        if self.reward_scale is None:
+            self.reward_scale = 1.0 if self._hindsight else fitting_scale(self.replay.rewards_held())
+        self.replay.reward_scale = self.reward_scale
         if self._overlap is not None and self._steps_ahead:
             self._overlap.defer(range(gradient_steps), self._steps_ahead)
         elif gradient_steps:
@@ -121,7 +130,6 @@ class OffPolicy(OffPolicyAlgorithm):
             self.replay_buffer = GoalReplay(*shape, self.gamma, self._hindsight)
         else:
             self.replay_buffer = Replay(*shape, self.n_steps, self.gamma)
-        self.replay.reward_scale = self.reward_scale
         super()._setup_model()
 
     def _setup_learn(

@@ -218,11 +218,21 @@ class Replay(ReplayBuffer):
             first, actions, last, (discounts == 0).float(), returns * self.reward_scale, discounts
         )
 
+    def inputs_held(self) -> Tensor:
+        """A view of every observation that has been stored."""
+        return self._observations[: self._written]
+
+    def rewards_held(self) -> Tensor:
+        return self._outcomes[: self._used(), -2]
+
+    def _used(self) -> int:
+        return len(self._links) if self.full else self.pos * self.n_envs
+
     def state(self) -> dict[str, Any]:
         """All that is held, without the rows that have never been written."""
-        used = len(self._links) if self.full else self.pos * self.n_envs
+        used = self._used()
         return {
-            "tables": [self._observations[: self._written], self._outcomes[:used], self._links[:used]],
+            "tables": [self.inputs_held(), self._outcomes[:used], self._links[:used]],
             "first_rows": np.array(self._first_rows, np.int64),
             "counters": (self.pos, self.full, self._written, self._clocks, self._demo_share, self._demo_steps),
         }

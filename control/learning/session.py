@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, pstdev
 from typing import Any
 
 import torch
@@ -24,25 +24,23 @@ from ...data.errors import LatentpilotError
 from ...data.files import atomic
 from ...data.progress import Progress, say
 from ..agent import Agent, Interface
-from ..agent_files import CHECKPOINT, ENCODER, MODEL, Header, save_policy, start_folder
+from ..agent_files import CHECKPOINT, ENCODER, MODEL, Header, encoder_path, save_policy, start_folder
 from ..play import ENDLESS, never_ends, play
 from ..pool_env import PoolVecEnv
 from ..settings import Settings
 from .algorithms import choose_algorithm, end_episodes, greedy_policy
 from .checkpoint import is_finite, model_state, restore_model
-from .demos import fill_replay, watch
+from .demos import recall, study
 from .feed import driven
 from .logs import Logs
-from .off_policy import OffPolicy
 from .pace import Pace
 from .readiness import build, check_goals, check_room, identity, same_encoder
+from .rounds import Origin, Rounds
 from .schedules import Schedules
 from .sensors import measure_sensors
 
 # If the time is up and no episode has ever ended, this many steps show that it was not for lack of time.
 _SUSPECT_STEPS = 1000
-# Updates on the demonstrations alone, before the first step.
-_DEMO_UPDATES = 1000
 
 # Hears the number of each evaluation but the last, and the best return so far.
 Interim = Callable[[int, float], None]
@@ -63,7 +61,8 @@ class TimeSplit:
 class Session(BaseCallback):
     """Trains in stretches. Between them the pool plays evaluation episodes, so no second set of envs is needed.
 
-    `earlier` is the header in a folder whose checkpoint is to be resumed.
+    `earlier` is the header in a folder whose checkpoint is to be resumed. With an `origin`, the encoders are the
+    run's own: the agent also learns from their recording, and they are refreshed as it goes.
     """
 
     def __init__(
@@ -78,6 +77,7 @@ class Session(BaseCallback):
         later_evaluations: int = 0,
         demos: Dataset | None = None,
         earlier: Header | None = None,
+        origin: Origin | None = None,
     ) -> None:
         super().__init__()
         self._pool, self._settings, self._folder, self._budget = pool, settings, folder, budget
@@ -86,32 +86,36 @@ class Session(BaseCallback):
         algo = settings.agent.algo or saved["identity"]["algorithm"] if saved else algo
         check_goals(pool, settings)
         self._identity = identity(pool, settings, algo)
+        round = saved.get("round", 1) if saved else 1
         if earlier and saved:
             self._check_identity(saved["identity"])
-            seed, given, encoders = earlier.seed, encoders, load_encoders(folder / ENCODER)
-            if not all(same_encoder(given[key], encoder) for key, encoder in encoders.items()):
+            seed, given, encoders = earlier.seed, encoders, load_encoders(encoder_path(folder, round))
+            if round == 1 and not all(same_encoder(given[key], encoder) for key, encoder in encoders.items()):
                 raise LatentpilotError(f"{folder} was trained with another encoder. Its own is {folder / ENCODER}.")
         self.env = PoolVecEnv(pool, seed, with_info=settings.agent.her)
         schema = earlier.interface.schema if earlier else measure_sensors(self.env, seed, budget.steps)
         schema = replace(schema, goal_gap=settings.agent.her)
-        self._encoders, self._interface = encoders, Interface(pool.recipe, schema, pool.actions, settings.agent.history)
+        self._interface = Interface(pool.recipe, schema, pool.actions, settings.agent.history)
         self._seeds = env_seeds(seed, "select", settings.agent.eval_episodes)
         self._venv, self._algorithm = build(self.env, schema, encoders, settings, algo, seed, device)
         check_room(pool, self._venv.policy_input.size, settings, algo, budget, folder)
         self._schedules = Schedules(self._algorithm, settings)
+        self.rounds = Rounds(self._venv, self._algorithm, encoders, round, origin, settings, folder)
         self.pace = Pace(self.env, budget, len(self._seeds), later_evaluations)
         self._status, self._stretch, self._may_pause = "", 1, False
         self._finished, self._evaluation_seconds = False, 0.0
         self.kept_steps: int | None = None
         self.kept_return: float | None = None
         self._kept_training_return: float | None = None
-        start_folder(folder, self._interface, encoders, settings, seed)
+        start_folder(folder, self._interface, None if saved else encoders, settings, seed)
         self._logs = Logs(folder, self.env, saved["logs"] if saved else ())
         self._algorithm.set_logger(self._logs.logger)
         if saved:
             self._restore(saved)
         elif demos is not None:
-            self._study(demos)
+            study(self._algorithm, demos, self._venv.policy_input, pool, settings.agent, budget)
+        elif origin and origin.played and not settings.agent.her:
+            recall(self._algorithm, origin.frames, self._venv.policy_input, pool, budget)
 
     def train(self, interim: Interim | None = None) -> TimeSplit:
         evaluations, self._interval = (
@@ -130,6 +134,8 @@ class Session(BaseCallback):
                     self._evaluate(last)
                     done, self._finished = self._stretch, last and not stop_requested()
                     self._stretch = min(done + 1, evaluations)
+                    if not last:
+                        self.rounds.consider(self._budget)
                     self._checkpoint()
                     if interim and not last and self.kept_return is not None:
                         interim(done, self.kept_return)
@@ -151,20 +157,11 @@ class Session(BaseCallback):
             with suppress(OSError):
                 self._logs.close(self.kept_steps)
         seconds, own, envs = (now - then for now, then in zip(self._clocks(), before, strict=True))
-        parts = self._venv.encoding_seconds, self.env.waiting_seconds, self._evaluation_seconds
+        parts = self._venv.encoding_seconds + self.rounds.seconds, self.env.waiting_seconds, self._evaluation_seconds
         return TimeSplit(seconds - sum(parts), *parts, envs, (own + envs) / (seconds * usable_cores()))
 
     def _clocks(self) -> tuple[float, float, float]:
         return time.perf_counter(), time.process_time(), self._pool.cpu_seconds()
-
-    def _study(self, demos: Dataset) -> None:
-        model, agent = self._algorithm, self._settings.agent
-        assert isinstance(model, OffPolicy)
-        recorded = watch(demos, self._venv.policy_input, self._pool.actions, self._pool.recipe.repeat)
-        count = fill_replay(model.replay, demos, recorded, agent.demo_share, with_rewards=not agent.her)
-        say(f"The replay starts with {count:,} recorded transitions.")
-        model.learning_starts = 0
-        model.train(int(min(_DEMO_UPDATES, self._budget.steps)), model.batch_size)
 
     def _check_identity(self, saved: Mapping[str, Any]) -> None:
         for name, value in self._identity.items():
@@ -188,6 +185,7 @@ class Session(BaseCallback):
             "logs": self._logs.rows,
             "kept": (self.kept_steps, self.kept_return, self._kept_training_return),
             "stretch": self._stretch,
+            "round": self.rounds.number,
             "finished": self._finished,
         }
         with self._interval:
@@ -244,7 +242,7 @@ class Session(BaseCallback):
         if not is_finite(self._algorithm):
             raise FloatingPointError
         seeds, budget = self._seeds[: self.pace.episodes_per_evaluation()], self.pace.evaluation_budget(last)
-        agent = Agent(self._interface, self._encoders, greedy_policy(self._algorithm, self._pool.actions))
+        agent = Agent(self._interface, self.rounds.encoders, greedy_policy(self._algorithm, self._pool.actions))
         steps_before = self._pool.env_steps
         episodes = play(self._pool, agent, seeds, budget)
         steps, recent = self._pool.env_steps - steps_before, self._logs.recent_return()
@@ -252,8 +250,10 @@ class Session(BaseCallback):
         self._evaluation_seconds += budget.elapsed
         if len(episodes) == len(seeds):
             self._logs.write(self._budget.elapsed, episodes)
-            score = fmean(episode.total_reward for episode in episodes)
-            if self.kept_return is None or score >= self.kept_return:
+            returns = [episode.total_reward for episode in episodes]
+            score, error = fmean(returns), pstdev(returns) / math.sqrt(len(returns))
+            # Where so few episodes cannot tell two policies apart, the one that has learned longer is the better bet.
+            if self.kept_return is None or score + error >= self.kept_return:
                 self._keep(score, recent)
         elif recent is not None and (self._kept_training_return is None or recent >= self._kept_training_return):
             # With no time to evaluate, the training return is the best evidence that there is.
@@ -267,7 +267,8 @@ class Session(BaseCallback):
             raise never_ends(self._pool, unbroken)
 
     def _keep(self, score: float | None, training_return: float | None) -> None:
-        save_policy(self._folder, greedy_policy(self._algorithm, self._pool.actions), self.env.env_steps)
+        policy = greedy_policy(self._algorithm, self._pool.actions)
+        save_policy(self._folder, policy, self.env.env_steps, self.rounds.number)
         with atomic(self._folder / MODEL) as temporary:
             self._algorithm.save(temporary)
         self.kept_steps, self.kept_return, self._kept_training_return = self.env.env_steps, score, training_return

@@ -8,6 +8,7 @@ from statistics import fmean
 from typing import Any
 
 import numpy as np
+import torch
 import torch.nn.functional as F
 from gymnasium import spaces
 from msgspec.structs import replace
@@ -29,6 +30,7 @@ from ...data.schema import Observation, Schema
 from ...data.spec import FrameSpec
 from ..learning.algorithms import build_cnn_model, choose_algorithm, end_episodes, replay_settings, section_name
 from ..learning.logs import Logs
+from ..learning.off_policy import fitting_scale
 from ..learning.pace import Pace
 from ..learning.schedules import Schedules
 from ..learning.sensors import measure_sensors
@@ -67,9 +69,9 @@ class _View:
 
 
 class _Viewed(VecEnvWrapper):
-    def __init__(self, venv: VecEnv, view: _View, reward_scale: float) -> None:
+    def __init__(self, venv: VecEnv, view: _View) -> None:
         super().__init__(venv, view.space)
-        self._view, self._reward_scale = view, reward_scale
+        self._view, self.reward_scale = view, 1.0
 
     def reset(self) -> Any:
         return self._view(self.venv.reset())  # pyright: ignore[reportArgumentType]
@@ -80,7 +82,7 @@ class _Viewed(VecEnvWrapper):
             last = self._view.one(infos[index]["terminal_observation"])
             last = {key: value[0] for key, value in last.items()} if isinstance(last, dict) else last[0]
             infos[index]["terminal_observation"] = last
-        return self._view(batch), self._reward_scale * rewards, dones, infos  # pyright: ignore[reportArgumentType]
+        return self._view(batch), self.reward_scale * rewards, dones, infos  # pyright: ignore[reportArgumentType]
 
 
 class _Pilot:
@@ -113,8 +115,8 @@ class PixelAgent(BaseCallback):
         self._view = _View(measure_sensors(self.env, seed, budget.steps), specs)
         algo, self._agent = choose_algorithm(settings, pool.actions), settings.agent
         replay = replay_settings(settings, algo)
-        viewed = _Viewed(self.env, self._view, replay.reward_scale if replay else 1.0)
-        venv = VecFrameStack(viewed, settings.agent.history, "first")
+        self._viewed, self._unscaled = _Viewed(self.env, self._view), replay
+        venv = VecFrameStack(self._viewed, settings.agent.history, "first")
         if replay:
             rows = math.ceil(min(replay.buffer_size, budget.steps / pool.recipe.repeat + len(pool)))
             advice = f"Make it smaller with --set {section_name(algo)}.buffer_size=N."
@@ -147,6 +149,14 @@ class PixelAgent(BaseCallback):
 
     def _on_rollout_start(self) -> None:
         self._may_pause = True
+
+    def _on_rollout_end(self) -> None:
+        model: Any = self._algorithm
+        if self._unscaled and model.num_timesteps > model.learning_starts:
+            rewards = torch.from_numpy(model.replay_buffer.rewards[: model.replay_buffer.size()])
+            self._viewed.reward_scale = self._unscaled.reward_scale or fitting_scale(rewards)
+            rewards.mul_(self._viewed.reward_scale)
+            self._unscaled = None
 
     def _on_step(self) -> bool:
         if self._schedules.advance(used := self._pace.used()):

@@ -14,6 +14,7 @@ import msgspec
 from ...ae.device import pick_device
 from ...ae.store import Encoders
 from ...ae.train import picture_path, train_encoder
+from ...ae.trainer import training_threads
 from ...data.budget import Budget, stop_gently, stop_requested
 from ...data.collect import record
 from ...data.dataset import Dataset, is_dataset
@@ -27,6 +28,7 @@ from ...data.shard import DATASET_FILES
 from ..agent_files import AGENT_FILES, CURVE, load_agent, resumable
 from ..learning.algorithms import choose_algorithm
 from ..learning.readiness import check_goals
+from ..learning.rounds import Origin
 from ..learning.session import TimeSplit
 from ..resolve import Overrides, resolve_after
 from ..settings import Settings
@@ -41,7 +43,10 @@ _ENCODER = "encoder.safetensors"
 
 @dataclass(frozen=True)
 class Run:
-    """What a run wrote and scored. Stages that were given, or not reached, are None."""
+    """What a run wrote and scored. Stages that were given, or not reached, are None.
+
+    `encoder` is that of the first round. The agent's folder has the one that the agent acts on.
+    """
 
     folder: Path | None = None
     dataset: Path | None = None
@@ -56,6 +61,7 @@ class Run:
     returns: tuple[float, ...] = ()
     success_rate: float | None = None
     uses_images: bool | None = None
+    rounds: int = 0
     env_steps: int = 0
     eval_steps: int = 0
     seconds: float = 0.0
@@ -117,9 +123,9 @@ def run(
         if chosen.checks:
             check_start(pool, seed)
         journal.begin(msgspec.structs.replace(chosen, workers=len(pool)), given, seed, force, budget, pool.env_steps)
-        result = Run()
+        result, origin = Run(), None
         if encoder is None:
-            result = _learn_to_see(pool, frames, folder, chosen, budget, journal, device)
+            result, origin = _learn_to_see(pool, frames, folder, chosen, budget, journal, device)
             encoder = result.encoder
         result = replace(result, env_steps=journal.env_steps)
         if encoder is not None and not stop_requested():
@@ -129,7 +135,7 @@ def run(
             with OutputFolder(folder / "agent", AGENT_FILES, force, carry_on) as output:
                 earlier = resumable(output.path) if carry_on else None
                 trained, count = train_on(
-                    pool, encoder, output.path, chosen, rest, journal.seed, device, demos, earlier, 1
+                    pool, encoder, output.path, chosen, rest, journal.seed, device, demos, earlier, 1, origin=origin
                 )
             if not stop_requested():
                 journal.note_replaced()
@@ -150,6 +156,7 @@ def run(
                 env_steps=result.env_steps + trained.env_steps,
                 eval_steps=trained.eval_steps + pool.env_steps - before,
                 time_split=trained.time_split,
+                rounds=trained.rounds,
             )
     return replace(result, folder=folder, seconds=budget.elapsed, interrupted=stop_requested(), timing=pool.timing)
 
@@ -182,7 +189,7 @@ def _learn_to_see(
     budget: Budget,
     journal: Journal,
     device: str,
-) -> Run:
+) -> tuple[Run, Origin]:
     result = Run()
     if frames is None:
         result = Run(dataset=_collect(pool, folder / "dataset", settings, budget, journal))
@@ -192,16 +199,17 @@ def _learn_to_see(
         # A lone camera's name does not matter: imported frames cannot know what the env calls it.
         cameras = dict(zip(frames.cameras, cameras.values(), strict=True))
     frames.check_cameras(cameras, pool.recipe.id)
+    ae, begun = ae_share(settings, budget), budget.elapsed
+    origin = Origin(frames, result.dataset is not None, ae, training_threads())
     if stop_requested():
-        return result
+        return result, origin
     path = folder / _ENCODER
     if journal.is_past("encoder"):
-        return replace(result, encoder=path, picture=picture_path(path))
+        return replace(result, encoder=path, picture=picture_path(path)), origin
     carry_on = journal.enter("encoder")
-    ae, begun = ae_share(settings, budget), budget.elapsed
     trained = train_encoder(frames, path, ae, seed=journal.seed, device=device, force=journal.forced, resume=carry_on)
     budget.spend(max(0.0, trained.seconds - (budget.elapsed - begun)))
-    return replace(result, encoder=trained.encoder, picture=trained.picture, val_psnr=trained.val_psnr)
+    return replace(result, encoder=trained.encoder, picture=trained.picture, val_psnr=trained.val_psnr), origin
 
 
 def _collect(pool: EnvPool, out: Path, settings: Settings, budget: Budget, journal: Journal) -> Path:

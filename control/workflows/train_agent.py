@@ -19,6 +19,7 @@ from ...data.envs.pool import EnvPool
 from ...data.files import OutputFolder, PathLike, current
 from ...data.importers.opening import open_frames
 from ..agent_files import AGENT_FILES, CURVE, Header, resumable
+from ..learning.rounds import Origin
 from ..learning.session import Interim, Session, TimeSplit
 from ..resolve import Overrides, resolve_after
 from ..settings import AgentSettings, Settings
@@ -41,6 +42,7 @@ class TrainedAgent:
     time_split: TimeSplit
     interrupted: bool
     timing: Timing | None = None
+    rounds: int = 1
 
 
 def agent_budget(settings: AgentSettings) -> Budget:
@@ -108,6 +110,7 @@ def train_on(
     earlier: Header | None = None,
     later_evaluations: int = 0,
     interim: Interim | None = None,
+    origin: Origin | None = None,
 ) -> tuple[TrainedAgent, int]:
     """Train in a borrowed pool. Also returns how many episodes each later evaluation has time for."""
     encoders = encoders_for(pool.schema.cameras, encoder, pool.recipe.id)
@@ -132,6 +135,7 @@ def train_on(
                 later_evaluations,
                 recorded,
                 earlier,
+                origin,
             )
         others = pool.env_steps - session.env.env_steps
         split = session.train(interim)
@@ -147,5 +151,6 @@ def train_on(
         split,
         stop_requested(),
         pool.timing,
+        session.rounds.number,
     )
     return trained, session.pace.episodes_per_evaluation()

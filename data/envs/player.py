@@ -137,7 +137,9 @@ class Player:
             raise FaultError(Fault("reward", problem, fix, fatal=True))
         self._length += steps
         self._unrewarded = 0 if total > 0 else self._unrewarded + 1
-        ended = terminated or truncated or (self.training and 0 < recipe.patience <= self._unrewarded)
+        cut = 0 < recipe.patience <= self._unrewarded or 0 < recipe.cut * recipe.repeat <= self._length
+        ended = terminated or truncated or (self.training and cut)
+        total = min(total, recipe.reward_cap) if self.training and recipe.reward_cap else total
         packed = pack_info(info) if self.with_info else None
         applied = self._guard.take_applied() if self._guard else None
         if not ended:

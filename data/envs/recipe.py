@@ -38,6 +38,10 @@ class Recipe(Record, frozen=True):
     timeout: Positive = 60.0
     # In training only: cut an episode after this many decisions without a positive reward.
     patience: Natural = 0
+    # In training only: cut an episode after this many decisions, so that the same steps see more starts.
+    cut: Natural = 0
+    # In training only: the most that one decision is paid, where haste would be worth more than it is in the score.
+    reward_cap: Positive | None = None
     # In training only: count every end as a time-out, for tasks in which finishing should not look like dying.
     endless: bool = False
     # One env that runs by the wall clock, and cannot be copied, paused or reseeded. The rest applies only then.

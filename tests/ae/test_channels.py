@@ -86,7 +86,7 @@ def test_missing_depth_moves_neither_the_loss_nor_the_latent(tmp_path):
             lambda *call: call[2].index_put((torch.arange(8), *[torch.tensor(0)] * 3), background)
         ):
             torch.manual_seed(0)
-            return denoising_loss(model, images, images, True, torch.ones(()))
+            return denoising_loss(model, model.encode(images), images, model.background[None], torch.ones(()))
 
     assert loss_with(torch.tensor(0.0)) == loss_with(torch.tensor(9.0))
 

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
+from helpers import at_call, crash
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.vec_env import DummyVecEnv
 from toy_envs import Signs
@@ -34,23 +35,6 @@ def given(tmp_path_factory):
     for seed, name in enumerate(("e", "other")):
         control.train_ae(folder / "frames", folder / name, steps=3, seed=seed, settings=SMALL_AE)
     return folder
-
-
-def at_call(monkeypatch, owner, name, count, act):
-    """Do `act` just before a method's `count`th call."""
-    original, calls = getattr(owner, name), []
-
-    def counted(self, *args):
-        calls.append(None)
-        if len(calls) == count:
-            act(self)
-        return original(self, *args)
-
-    monkeypatch.setattr(owner, name, counted)
-
-
-def crash(_):
-    raise MemoryError
 
 
 @pytest.mark.parametrize("algo", ["sac", "her", "td3", "dqn", "tqc", "ppo", "a2c"])

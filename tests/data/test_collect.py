@@ -115,6 +115,17 @@ def test_training_rules_never_reach_evaluation(user_env, reach):
         assert (ends[0].episode.length, ends[1].terminated) == lengths
 
 
+@pytest.mark.parametrize(("training", "paid", "length"), [(True, [1.5] * 3, 6), (False, [2.0] * 10, 20)])
+def test_a_cut_and_a_cap_apply_only_in_training_and_leave_the_return_true(reach, training, paid, length):
+    recipe = Recipe(reach, {"sparse": True}, repeat=2, cut=3, reward_cap=1.5)
+    player = Player(make_env(recipe), recipe)
+    player.reset(0, training)
+    player.env.unwrapped.hand = player.env.unwrapped.target
+    outcomes = [player.step(np.zeros(2)) for _ in paid]
+    assert [outcome.reward for outcome in outcomes] == paid
+    assert outcomes[-1].episode[:2] == (length, length) and not outcomes[-1].terminated
+
+
 def test_a_script_needs_no_main_guard_no_torch_and_no_close(tmp_path, reach):
     script = tmp_path / "script.py"
     script.write_text(

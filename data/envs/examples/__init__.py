@@ -11,6 +11,7 @@ for _name, _entry, _arguments in (
     ("ReachDepth", "cameras:DepthReach", {}),
     ("ReachTwoChannel", "cameras:TwoChannelReach", {}),
     ("ReachTwoCameras", "cameras:TwoCameraReach", {}),
+    ("Rooms", "rooms:Rooms", {}),
     ("Puck", "puck:Puck", {}),
     ("ImageGoal", "goals:ImageGoal", {}),
     ("StackedGoal", "goals:StackedGoal", {}),

@@ -1,0 +1,81 @@
+"""One seed of each benchmark that has a floor on learning. It needs Linux, and the machine to itself.
+
+Run it again after an interruption: parts that have a log in `--out` are not repeated.
+"""
+
+import argparse
+import os
+import queue
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--skip", nargs="+", default=[], help="leave out the parts whose name holds one of these")
+parser.add_argument("--out", type=Path, default=Path("runs/benchmarks"))
+args = parser.parse_args()
+
+HERE, OUT = Path(__file__).parent, ["--out", args.out]
+ONE, CAR = ["--seeds", 1, *OUT], args.out / "carracing-15-CarRacing-v3-1" / "agent"
+CASES = ["reacher", "image-goal-ddpg", "image-goal-sac", "stacked-goal", "arm-nested", "arm-flat", "arm-target"]
+CASES += [f"{camera}-{algo}" for camera in ("depth", "two-channel") for algo in ("td3", "sac", "a2c")]
+# These follow the clock, so they run alone.
+TIMED = {
+    "carracing": ["records.py", "carracing-15", *ONE],
+    "pendulum": ["records.py", "pendulum", *ONE],
+    "tub": ["tub.py", "--seeds", 1],
+    "realtime": ["realtime.py", "--episodes", 10, *ONE],
+}
+# These get one core each.
+SIDE_BY_SIDE = {
+    "transfer": ["transfer.py", *OUT],
+    **{case: ["cases.py", case, *ONE] for case in CASES},
+    **{f"probe-{task}": ["probes.py", "--tasks", task, *ONE] for task in ("pong", "reacher", "cup", "cartpole")},
+    "cartpole": ["records.py", "cartpole", *ONE],
+    "carracing-light": ["lighting.py", CAR],
+    "carracing-imitated": ["recordings.py", "laps", "--agent", CAR, *ONE],
+    "demos": ["recordings.py", "demos", *ONE],
+}
+
+
+def verdicts(name, words, cores):
+    """A part's lines about its floors, and the seconds that it took."""
+    log = args.out / f"regression-{name}.log"
+    if not log.exists():
+        start, pinned = time.monotonic(), ["taskset", "-c", ",".join(map(str, cores))]
+        done = subprocess.run([*pinned, sys.executable, HERE / words[0], *map(str, words[1:])], capture_output=True)
+        if done.returncode:
+            return [f"MISSED {name}: {done.stderr.decode()[-500:]}"], 0.0
+        log.write_bytes(done.stdout + f"{time.monotonic() - start:.0f}\n".encode())
+    *lines, seconds = log.read_text().splitlines()
+    found = [line for line in lines if line.startswith(("HOLDS", "MISSED"))] or [f"MISSED {name}: it gave no figure"]
+    print(*found, sep="\n", flush=True)
+    return found, float(seconds)
+
+
+def on_a_free_core(part):
+    core = free.get()
+    try:
+        return verdicts(*part, [core])
+    finally:
+        free.put(core)
+
+
+def chosen(parts):
+    return [(name, words) for name, words in parts.items() if not any(word in name for word in args.skip)]
+
+
+args.out.mkdir(parents=True, exist_ok=True)
+cores, free = sorted(os.sched_getaffinity(0)), queue.SimpleQueue()
+for core in cores:
+    free.put(core)
+alone = [verdicts(*part, cores) for part in chosen(TIMED)]
+with ThreadPoolExecutor(len(cores)) as threads:
+    together = list(threads.map(on_a_free_core, chosen(SIDE_BY_SIDE)))
+minutes = (sum(seconds for _, seconds in alone) + sum(seconds for _, seconds in together) / len(cores)) / 60
+lines = [line for found, _ in alone + together for line in found]
+missed = [line for line in lines if line.startswith("MISSED")]
+print(f"{len(lines) - len(missed)} of {len(lines)} floors hold, in about {minutes:.0f} minutes.", *missed, sep="\n")
+sys.exit(bool(missed))
