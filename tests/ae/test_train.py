@@ -45,7 +45,7 @@ def test_validation_is_whole_episodes_or_one_block(lengths, share):
 
 def test_a_fixed_camera_gets_keypoints_that_keep_both_objects(reach_run):
     encoder, (frames, places) = load_encoder(reach_run.encoder), fresh_scenes(800)
-    assert encoder.info.architecture.keypoints == 3
+    assert encoder.info.architecture.keypoints == 5
     assert probe(encoder.encode(frames), places, np.arange(800) >= 600).min() > 0.95
 
 
