@@ -5,6 +5,7 @@ import csv
 import itertools
 import time
 from collections.abc import Iterator
+from contextlib import nullcontext
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -72,15 +73,28 @@ def _score(plan: Plan, job: Job, work: Path, device: str, interim: Interim) -> d
 def _train(
     pool: EnvPool, plan: Plan, job: Job, settings: Settings, work: Path, budget: Budget, device: str, interim: Interim
 ) -> tuple[Playable, dict[str, Any]]:
-    encoder, steps = plan.encoder or {}, 0
-    if job.arm == "latent" and not encoder:
-        encoder, steps = shared_encoder(pool, settings, plan.dataset, job.seed, device, budget, work / "shared")
-    seconds = budget.elapsed
-    rest = Budget(settings.agent.steps and max(1, settings.agent.steps - steps), budget.seconds_left)
-    with OutputFolder(job.folder(work) / "agent", AGENT_FILES, force=False, resume=True) as output:
+    source = nullcontext((plan.encoder or {}, None, 0))
+    if job.arm == "latent" and not plan.encoder:
+        source = shared_encoder(pool, settings, plan.dataset, job.seed, device, budget, work / "shared")
+    with (
+        source as (encoder, origin, steps),
+        OutputFolder(job.folder(work) / "agent", AGENT_FILES, force=False, resume=True) as output,
+    ):
+        seconds = budget.elapsed
+        rest = Budget(settings.agent.steps and max(1, settings.agent.steps - steps), budget.seconds_left)
         earlier = resumable(output.path)
         trained, _ = train_on(
-            pool, encoder, output.path, settings, rest, job.seed, device, plan.demos, earlier, interim=interim
+            pool,
+            encoder,
+            output.path,
+            settings,
+            rest,
+            job.seed,
+            device,
+            plan.demos,
+            earlier,
+            interim=interim,
+            origin=origin,
         )
     cost = {"env_steps": steps + trained.env_steps, "seconds": seconds + trained.seconds}
     return load_agent(output.path), cost | {"curve": _curve(output.path, steps)}

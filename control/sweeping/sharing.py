@@ -1,22 +1,26 @@
 """Datasets and encoders, made once for all the runs whose settings and seed would make the same."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from ...ae.train import train_encoder
+from ...ae.trainer import training_threads
 from ...data.budget import Budget
 from ...data.collect import record
 from ...data.envs.pool import EnvPool
 from ...data.importers.opening import open_frames
+from ..learning.rounds import Origin
 from ..settings import Settings
 from ..shares import ae_share, collect_share
 from .plan import Cost, digest, in_turn, read, write
 
 
+@contextmanager
 def shared_encoder(
     pool: EnvPool, settings: Settings, dataset: str | None, seed: int, device: str, budget: Budget, shared: Path
-) -> tuple[Path, int]:
-    """The encoder that `run` would train, and the env steps that its frames took. `budget` is charged their time."""
+) -> Iterator[tuple[Path, Origin, int]]:
+    """The encoder that `run` would train, its origin, and the env steps of its frames. `budget` pays for their time."""
     frames, steps = Path(dataset or ""), 0
     if dataset is None:
         count, seconds = collect_share(settings, budget)
@@ -27,13 +31,15 @@ def shared_encoder(
     source = dataset or frames.parent.name
     encoder = shared / f"encoder-{digest([source, settings.ae, settings.run, seed])}" / "encoder.safetensors"
 
-    def train() -> int:
-        with open_frames(frames) as opened:
-            train_encoder(opened, encoder, ae_share(settings, budget), seed=seed, device=device, force=True)
-        return 0
+    with open_frames(frames) as opened:
+        origin = Origin(opened, dataset is None, ae_share(settings, budget), training_threads())
 
-    _once(encoder.parent, budget, train)
-    return encoder, steps
+        def train() -> int:
+            train_encoder(opened, encoder, origin.ae, seed=seed, device=device, force=True)
+            return 0
+
+        _once(encoder.parent, budget, train)
+        yield encoder, origin, steps
 
 
 def _once(folder: Path, budget: Budget, make: Callable[[], int]) -> int:

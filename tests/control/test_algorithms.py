@@ -105,7 +105,9 @@ def test_an_unfit_algorithm_names_those_that_fit(space, agent, message):
 
 
 @pytest.mark.parametrize("algo", ["td3", "a2c", "recurrent-ppo"])
-def test_the_policy_changes_and_the_encoder_does_not(tmp_path, reach, reach_run, algo):
+def test_the_policy_changes_and_the_encoder_does_not(tmp_path, reach, reach_run, algo, monkeypatch):
+    # The later policy is kept, whatever one episode says of it.
+    monkeypatch.setattr("latentpilot.control.learning.session.pstdev", lambda _: np.inf)
     settings = {"workers": 1, "agent.evaluations": 1, "agent.eval_episodes": 1, "ppo.rollout": 64, "ppo.epochs": 1}
     encoder = load_encoder(reach_run.encoder)
     before, agents = copy.deepcopy(encoder.state_dict()), []
