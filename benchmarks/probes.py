@@ -55,7 +55,8 @@ args = parser.parse_args()
 
 for task in args.tasks:
     env, probe_options, read = TASKS[task]
-    folder = args.out / f"probe-{task}"
+    # The default encoder, on whole episodes.
+    env, folder = [*env, "--set", "env.cut=0"], args.out / f"probe-{task}"
     for name, options in (("train", ["--seed", 11]), ("unseen", ["--seed", 12, *probe_options])):
         if not (folder / name).exists():
             latentpilot("collect", *env, "--frames", 5000, "--out", folder / name, *options)
@@ -64,7 +65,7 @@ for task in args.tasks:
     rows = np.flatnonzero(visible)
     for seed in args.seeds:
         out = folder / f"{'-'.join([str(seed), *args.set])}.safetensors"
-        sets = [f"--set={setting}" for setting in args.set]
+        sets = [f"--set={setting}" for setting in ("ae.corruption=1", *args.set)]
         trained = latentpilot("train-ae", folder / "train", "--out", out, "--seed", seed, "--force", *sets)
         encoder = load_encoder(out)
         latents = np.concatenate([encoder.encode(unseen.frames(part)) for part in np.array_split(rows, 20)])

@@ -19,7 +19,7 @@ PLAIN = "--set", "preset=false"
 ROWS = {
     "carracing-15": (["CarRacing-v3"], ["--minutes", 15], [1, 2, 3], 100, 3),
     "carracing-60": (["CarRacing-v3"], ["--minutes", 60], [1], 100, 3),
-    "control": ([f"dm_control/{task}-v0" for task in CONTROL], ["--steps", 100_000], [2, 3], 20, 5),
+    "control": ([f"dm_control/{task}-v0" for task in CONTROL], ["--steps", 100_000], [3, 4], 20, 10),
     "pong": (["PongNoFrameskip-v4"], ["--minutes", 20], [1], 30, 3),
     "defaults": (
         ["LunarLander-v3", "Acrobot-v1", "MountainCarContinuous-v0", "InvertedPendulum-v5"],

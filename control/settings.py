@@ -118,6 +118,8 @@ class RunSettings(Record, frozen=True):
     ae_steps: Count = 1500
     # The most encoders that one agent learns on. Each but the first is a refresh, and takes half as long.
     rounds: Count = 4
+    # A round begins when the agent's frames are rebuilt this many dB worse than the encoder's own.
+    drift_db: float = 1.0
     # Memory for the latest frames, from which a refresh encodes the replay again.
     tape_mb: Count = 1000
 

@@ -33,8 +33,6 @@ from .demos import camera_names, watch
 from .off_policy import OffPolicy
 from .transplant import transplant
 
-# Frames have drifted when they are rebuilt this many dB worse than the encoder's own.
-_DRIFT_DB = 1.0
 _JUDGED = 512
 # Frames of the agent, and of the dataset, that a refresh learns from.
 _NEW, _KNOWN = 6000, 1500
@@ -84,8 +82,9 @@ class Rounds:
             # The later half, as the agent has been changing.
             judged = spread_over(recent[len(recent) // 2 :], _JUDGED)
             worse = {key: shortfall(encoder, tape.frames(key, judged)) for key, encoder in inputs.encoders.items()}
-            if stale := list(dict.fromkeys(inputs.encoders[key] for key in worse if worse[key] > _DRIFT_DB)):
-                say(f"The agent's frames are rebuilt {max(worse.values()):.1f} dB worse than the encoder's own.")
+            drifted = [inputs.encoders[key] for key in worse if worse[key] > self._settings.run.drift_db]
+            if stale := list(dict.fromkeys(drifted)):
+                say(f"Refreshing the encoder: the agent's frames are {-max(worse.values()):+.1f} dB from its own.")
                 renewed = {old: self._refresh(old, tape, origin, recent, budget, len(stale)) for old in stale}
                 if not stop_requested():
                     self._adopt({key: renewed.get(old, old) for key, old in inputs.encoders.items()}, tape, origin)

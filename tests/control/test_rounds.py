@@ -27,6 +27,7 @@ from latentpilot.data.envs.examples import Reach
 pytestmark = pytest.mark.usefixtures("one_thread")
 ENV = "latentpilot/Reach-v0"
 QUICK = {"workers": 1, "agent.eval_episodes": 1, "sac.hidden": [16], "sac.batch_size": 16, "ae.latent_dim": 8}
+QUICK |= {"run.drift_db": -100}
 
 
 @pytest.fixture(scope="module")
@@ -93,12 +94,7 @@ def test_an_agent_learns_a_room_that_random_play_never_reaches(tmp_path):
     assert run.rounds > 1 and run.mean_return > 15
 
 
-@pytest.fixture
-def always_drifted(monkeypatch):
-    monkeypatch.setattr("latentpilot.control.learning.rounds._DRIFT_DB", -np.inf)
-
-
-def test_the_whole_replay_is_encoded_again(tmp_path, monkeypatch, always_drifted):
+def test_the_whole_replay_is_encoded_again(tmp_path, monkeypatch):
     held, adopt = [], Rounds._adopt
 
     def noting(self, *arguments):
@@ -113,7 +109,7 @@ def test_the_whole_replay_is_encoded_again(tmp_path, monkeypatch, always_drifted
         assert (before[:, :8] != after[:, :8]).any(1).all() and torch.equal(before[:, 16:], after[:, 16:])
 
 
-def test_a_policy_stays_with_its_own_encoder_through_a_crash(tmp_path, monkeypatch, always_drifted):
+def test_a_policy_stays_with_its_own_encoder_through_a_crash(tmp_path, monkeypatch):
     chosen, folder = QUICK | {"run.ae_steps": 20}, tmp_path / "agent"
     with monkeypatch.context() as patch, pytest.raises(MemoryError):
         at_call(patch, session.Session, "_on_step", 400, crash)
@@ -131,7 +127,7 @@ def test_a_policy_stays_with_its_own_encoder_through_a_crash(tmp_path, monkeypat
     assert np.array_equal(own, load_encoder(folder / "encoder-4.safetensors").encode(frames))
 
 
-def test_a_given_encoder_is_never_changed(tmp_path, encoders, always_drifted):
+def test_a_given_encoder_is_never_changed(tmp_path, encoders):
     assert control.run(ENV, tmp_path, encoder=encoders[0], steps=400, settings=QUICK).rounds == 1
 
 
