@@ -31,8 +31,8 @@ TIMED = {
 # These get one core each.
 SIDE_BY_SIDE = {
     "transfer": ["transfer.py", *OUT],
-    **{case: ["cases.py", case, *ONE] for case in CASES},
     **{f"probe-{task}": ["probes.py", "--tasks", task, *ONE] for task in ("pong", "reacher", "cup", "cartpole")},
+    **{case: ["cases.py", case, *ONE] for case in CASES},
     "cartpole": ["records.py", "cartpole", *ONE],
     "carracing-light": ["lighting.py", CAR],
     "carracing-imitated": ["recordings.py", "laps", "--agent", CAR, *ONE],

@@ -141,3 +141,11 @@ def test_the_replay_starts_with_the_recording_and_large_rewards_are_scaled(tmp_p
     rewards = frames.column("reward")[:-1]
     np.testing.assert_allclose(outcomes[: len(rewards), -2], rewards, rtol=1e-6)
     assert model["counters"]["reward_scale"] == pytest.approx(1 / np.sqrt(np.mean(rewards**2)), rel=1e-3)
+
+
+@pytest.mark.parametrize(("env", "algo"), [("ReachTwoCameras", "td3"), ("ReachDepth", "ppo"), ("ReachDiscrete", "dqn")])
+def test_each_kind_of_camera_is_refreshed(tmp_path, env, algo):
+    chosen = QUICK | {"run.ae_steps": 4, "agent.evaluations": 2, "ppo.rollout": 128}
+    run = control.run(f"latentpilot/{env}-v0", tmp_path, algo=algo, steps=500, settings=chosen)
+    assert run.rounds == 2 and np.isfinite(run.mean_return)
+    assert not same_weights(run.agent / "encoder-2.safetensors", run.encoder)
