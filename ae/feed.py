@@ -47,12 +47,13 @@ class Feed:
         self._dataset, self._prepare = dataset, prepare
         self._chunk = max(1, _READ_BYTES // dataset.frames([0], keys[0]).nbytes)
         count = len(keys) * len(dataset)
-        first = self._read(np.zeros(1, np.int64))
+        first = self.shrunk(np.zeros(1, np.int64))
         self._cache = first.new_empty(min(count, cache_bytes // first.nbytes), *first.shape[1:])
         self._slot = np.full(count, -1)
         self._used = 0
 
-    def _read(self, indices: Indices) -> Tensor:
+    def shrunk(self, indices: Indices) -> Tensor:
+        """Frames as `Prepare.shrink` gives them, read past the cache."""
         cameras, rows = np.divmod(indices, len(self._dataset))
         cuts = np.union1d(np.arange(self._chunk, len(rows), self._chunk), np.flatnonzero(np.diff(cameras)) + 1)
         images = [
@@ -65,7 +66,7 @@ class Feed:
         new = np.unique(indices[self._slot[indices] < 0])[: len(self._cache) - self._used]
         if len(new):
             self._slot[new] = np.arange(self._used, self._used + len(new))
-            self._cache[self._used : self._used + len(new)] = self._read(new)
+            self._cache[self._used : self._used + len(new)] = self.shrunk(new)
             self._used += len(new)
         slots = torch.from_numpy(self._slot[indices]).to(self._cache.device)
         cached = self._slot[indices] >= 0
@@ -73,5 +74,5 @@ class Feed:
             return self._prepare.scale(self._cache.index_select(0, slots))
         images = self._cache.new_empty(len(indices), *self._cache.shape[1:])
         images[slots >= 0] = self._cache[slots[slots >= 0]]
-        images[slots < 0] = self._read(indices[~cached])
+        images[slots < 0] = self.shrunk(indices[~cached])
         return self._prepare.scale(images)

@@ -10,13 +10,11 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from stable_baselines3.common.base_class import BaseAlgorithm
-from torch import Tensor
 
 from ...ae.calibrate import spread_over
 from ...ae.device import torch_threads
 from ...ae.encoder import Encoder
-from ...ae.feed import Indices
-from ...ae.prepare import as_tensor
+from ...ae.feed import Feed, Indices
 from ...ae.refresh import refresh, shortfall
 from ...ae.settings import AeSettings
 from ...ae.store import save_encoders
@@ -101,7 +99,7 @@ class Rounds:
         moments = np.union1d(*(spread_over(some, _NEW // 2 // len(keys)) for some in (recent, tape.moments())))
         rows = spread_over(np.arange(len(origin.frames)), min(_KNOWN // len(keys), len(moments)))
         names = camera_names(origin.frames, inputs.schema)
-        known = torch.cat([_shrunk(origin.frames, names[key], rows, encoder) for key in keys])
+        known = torch.cat([Feed(origin.frames, names[key], encoder.prepare, 0).shrunk(rows).cpu() for key in keys])
         new = torch.cat([tape.frames(key, moments) for key in keys])
         return refresh(encoder, known, new, ae, share, (self._model.seed or 0) + self.number)
 
@@ -119,8 +117,3 @@ class Rounds:
         if self.number >= self._settings.run.rounds:
             venv.tape = None
         say(f"Round {self.number} begins, on the refreshed encoder.")
-
-
-def _shrunk(dataset: Dataset, key: str, rows: Indices, encoder: Encoder) -> Tensor:
-    parts = np.array_split(rows, math.ceil(len(rows) / 32))
-    return torch.cat([encoder.prepare.shrink(as_tensor(dataset.frames(part, key))) for part in parts])

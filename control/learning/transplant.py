@@ -9,6 +9,7 @@ from stable_baselines3 import DQN, TD3
 from stable_baselines3.common.base_class import BaseAlgorithm
 from torch import Tensor
 
+from ...ae.calibrate import spread_over
 from .off_policy import OffPolicy
 
 # Distilling takes a step for each so many moments, up to a limit.
@@ -20,7 +21,7 @@ _BATCH = 1 << 16
 
 def transplant(model: BaseAlgorithm, old: NDArray[np.float32], new: NDArray[np.float32]) -> None:
     """`old` and `new` are the inputs that the two encoders give for the same moments."""
-    pairs = np.linspace(0, len(old) - 1, min(len(old), _MOST_PAIRS)).astype(int)
+    pairs = spread_over(np.arange(len(old)), _MOST_PAIRS)
     before, after = (torch.from_numpy(inputs[pairs]).to(model.device) for inputs in (old, new))
     if isinstance(model, OffPolicy):
         _rewrite(model.replay.inputs_held(), old, new)
