@@ -1,7 +1,8 @@
 """Shares a training's budget out between learning and evaluations."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
+from statistics import fmean
 from typing import Any
 
 from ...data.budget import Budget, stop_requested
@@ -22,6 +23,8 @@ class Pace:
         self._most_episodes, self._later = most_episodes, later_evaluations
         self._begun, self._reserved, self._longest = budget.elapsed, 0.0, 0
         self._evaluation_step_seconds: float | None = None
+        # Mean lengths of the latest episodes.
+        self._trained, self._evaluated = 0.0, 0.0
 
     def state(self) -> dict[str, Any]:
         return {"seconds": self._budget.elapsed, "begun": self._begun, "longest": self._longest}
@@ -48,26 +51,32 @@ class Pace:
         left = (self._budget.seconds_left - _WRITING_SECONDS) / (1 + self._later)
         return Budget(seconds=left if last else min(left, 3 * _EVALUATION_SHARE * self._budget.seconds))
 
-    def note_training(self, episodes: Iterable[Episode]) -> None:
+    def note_training(self, episodes: Sequence[Episode]) -> None:
         """Keep back the time that the last evaluations will need."""
-        self._note_lengths(episodes)
+        self._trained = self._note_lengths(episodes)
         rounds = math.ceil(self.episodes_per_evaluation() / len(self._pool))
         wanted = (1 + self._later) * rounds * self._round_seconds()
         # The first steps are slow, and say little about what an evaluation will cost.
         self._reserved = min(wanted, _MOST_RESERVED * self._budget.seconds) if self.used() > 0.05 else 0.0
 
-    def note_evaluation(self, episodes: Iterable[Episode], steps: int, seconds: float) -> None:
-        self._note_lengths(episodes)
+    def note_evaluation(self, episodes: Sequence[Episode], steps: int, seconds: float) -> None:
+        self._evaluated = self._note_lengths(episodes)
         if steps > 10 * len(self._pool):
             self._evaluation_step_seconds = seconds / steps
 
-    def _note_lengths(self, episodes: Iterable[Episode]) -> None:
-        self._longest = max([self._longest, *(episode.length for episode in episodes)])
+    def _note_lengths(self, episodes: Sequence[Episode]) -> float:
+        lengths = [episode.length for episode in episodes] or [0]
+        self._longest = max(self._longest, *lengths)
+        return fmean(lengths)
 
     def _round_seconds(self) -> float:
-        """A generous guess at the time in which every worker plays one episode."""
+        """A generous guess at the time in which every worker that is needed plays one episode."""
         steps = max(self._env.env_steps, 1)
-        longest = self._longest or steps / len(self._pool)
-        length = min(2 * longest, self._pool.time_limit or math.inf)
-        per_step = self._evaluation_step_seconds or (self._budget.elapsed - self._begun) / steps
-        return 1.1 * length * len(self._pool) * per_step + 1e-3
+        if self._evaluated:
+            length = 1.5 * max(self._trained, self._evaluated)
+        else:
+            length = 2 * (self._longest or steps / len(self._pool))
+        length, workers = min(length, self._pool.time_limit or math.inf), len(self._pool)
+        if self._evaluation_step_seconds:
+            return 1.1 * length * min(workers, self._most_episodes) * self._evaluation_step_seconds + 1e-3
+        return 1.1 * length * workers * (self._budget.elapsed - self._begun) / steps + 1e-3
