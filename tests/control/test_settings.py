@@ -14,7 +14,7 @@ def test_later_layers_win(tmp_path):
     config.write_bytes("\ufeff[sac]\r\ngamma = 0.5\r\ntau = 1e-3\r\n[agent]\r\nsteps = 5\r\n".encode())
     stored = Recipe("CarRacing-v3", {"continuous": True}, repeat=3)
     settings = resolve("CarRacing-v3", config, {"sac.gamma": 0.25, "env.args.verbose": 1}, stored, agent={"steps": 7})
-    assert (settings.sac.hidden, settings.sac.tau, settings.sac.gamma) == ((256, 256), 1e-3, 0.25)
+    assert (settings.sac.reward_scale, settings.sac.tau, settings.sac.gamma) == (0.2, 1e-3, 0.25)
     assert (settings.env.repeat, settings.env.args) == (3, {"continuous": True, "verbose": 1})
     assert settings.agent.steps == 7
 
