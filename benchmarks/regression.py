@@ -51,7 +51,7 @@ def verdicts(name, words, cores):
         log.write_bytes(done.stdout + f"{time.monotonic() - start:.0f}\n".encode())
     *lines, seconds = log.read_text().splitlines()
     found = [line for line in lines if line.startswith(("HOLDS", "MISSED"))] or [f"MISSED {name}: it gave no figure"]
-    print(*found, sep="\n", flush=True)
+    print("".join(f"{line}\n" for line in found), end="", flush=True)
     return found, float(seconds)
 
 
