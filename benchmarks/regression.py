@@ -28,15 +28,15 @@ TIMED = {
     "tub": ["tub.py", "--seeds", 1],
     "realtime": ["realtime.py", "--episodes", 10, *ONE],
 }
-# These get one core each.
+# These get one core each. The long ones come first, so that the cores finish together.
 SIDE_BY_SIDE = {
     "transfer": ["transfer.py", *OUT],
-    **{f"probe-{task}": ["probes.py", "--tasks", task, *ONE] for task in ("pong", "reacher", "cup", "cartpole")},
-    **{case: ["cases.py", case, *ONE] for case in CASES},
     "cartpole": ["records.py", "cartpole", *ONE],
     "carracing-light": ["lighting.py", CAR],
     "carracing-imitated": ["recordings.py", "laps", "--agent", CAR, *ONE],
     "demos": ["recordings.py", "demos", *ONE],
+    **{f"probe-{task}": ["probes.py", "--tasks", task, *ONE] for task in ("pong", "reacher", "cup", "cartpole")},
+    **{case: ["cases.py", case, *ONE] for case in CASES},
 }
 
 
