@@ -1,6 +1,6 @@
-"""The pictures of CarRacing in the docs, from the runs of `records.py carracing-15`.
+"""The pictures of CarRacing in the docs, from the run of `records.py carracing-15 --seeds 1`.
 
-`plot` first gives SB3's CnnPolicy the same preset and minutes, for which it needs the machine to itself.
+`plot` first gives SB3's CnnPolicy the same preset, seed and minutes, for which it needs the machine to itself.
 """
 
 import argparse
@@ -14,7 +14,7 @@ import numpy as np
 from commands import FRESH_SEED
 from matplotlib.figure import Figure
 from PIL import Image
-from records import ROWS, folder_of
+from records import ROWS, folder_of, measure
 
 from latentpilot.control import load_agent
 from latentpilot.control.play import play
@@ -24,16 +24,15 @@ from latentpilot.data import EnvPool
 from latentpilot.data.budget import Budget
 
 ROW = "carracing-15"
-(ENV,), (_, MINUTES), SEEDS, EPISODES, _ = ROWS[ROW]
+(ENV,), (_, MINUTES), (SEED, *_), EPISODES, _ = ROWS[ROW]
 PICTURES = Path(__file__).parents[1] / "docs" / "pictures"
 
 
-def curve(folder, earlier_seconds=0.0):
-    """Minutes, and the mean return of the last 20 training episodes."""
+def curve(folder, column, earlier_seconds):
+    """Minutes, and a column of the training log."""
     rows = csv.DictReader((folder / "progress.csv").read_text().splitlines())
-    points = [(row["time/seconds"], row["rollout/ep_rew_mean"]) for row in rows if row.get("rollout/ep_rew_mean")]
-    seconds, returns = np.array(points, float).T
-    return (seconds + earlier_seconds) / 60, returns
+    seconds, values = np.array([(row["time/seconds"], row[column]) for row in rows if row.get(column)], float).T
+    return (seconds + earlier_seconds) / 60, values
 
 
 def cnn(folder, minutes):
@@ -42,35 +41,43 @@ def cnn(folder, minutes):
         # A million frames would not fit in memory. It never fills this many.
         settings, budget = resolve(ENV, overrides={"sac.buffer_size": 20_000}), Budget.of(None, minutes)
         with EnvPool(settings.env, settings.workers) as pool:
-            agent = PixelAgent(pool, settings, folder, budget, SEEDS[0], "cpu")
+            agent = PixelAgent(pool, settings, folder, budget, SEED, "cpu")
             agent.train()
             cost = {"env_steps": agent.env.env_steps, "minutes": budget.elapsed / 60}
             episodes = play(pool, agent, range(FRESH_SEED, FRESH_SEED + EPISODES), Budget())
         returns = [episode.total_reward for episode in episodes]
         path.write_text(json.dumps(cost | {"mean_return": fmean(returns), "std_return": pstdev(returns)}))
     print(f"CnnPolicy: {path.read_text()}")
-    return curve(folder)
+    return json.loads(path.read_text())["mean_return"]
 
 
 def plot(out):
-    figure = Figure(figsize=(7, 3.6), layout="constrained")
+    ours, theirs = folder_of(out, ROW, ENV, SEED), out / f"{ROW}-cnn"
+    before = json.loads((ours / "run.json").read_text())["seconds"]
+    sides = {
+        "latentpilot": (ours / "agent", before, measure(ours, ROW, ENV, SEED)["scored"]["mean_return"]),
+        "Stable-Baselines3 SAC with CnnPolicy": (theirs, 0.0, cnn(theirs, MINUTES)),
+    }
+    figure = Figure(figsize=(7.5, 4), layout="constrained")
     axes = figure.subplots()
-    for seed in SEEDS:
-        folder = folder_of(out, ROW, ENV, seed)
-        before = json.loads((folder / "run.json").read_text())["seconds"]
-        label = f"latentpilot, {len(SEEDS)} seeds" if seed == SEEDS[0] else None
-        axes.plot(*curve(folder / "agent", before), color="C0", alpha=0.8, label=label)
-    axes.axvspan(0, before / 60, color="C0", alpha=0.08, label="recording, and the first encoder")
-    axes.plot(*cnn(out / f"{ROW}-cnn", MINUTES), color="C1", label="Stable-Baselines3 SAC with CnnPolicy")
-    axes.set(xlabel="minutes", ylabel="training return, last 20 episodes", xlim=(0, MINUTES), title=ENV)
+    # The CNN ends so few training episodes that their mean lags far behind it, so evaluations are the main line.
+    for name, (folder, earlier, score) in sides.items():
+        label = f"{name}: {score:.0f} on {EPISODES} tracks"
+        (line,) = axes.plot(*curve(folder, "eval/mean_reward", earlier), "o-", label=label)
+        axes.plot(*curve(folder, "rollout/ep_rew_mean", earlier), ":", color=line.get_color())
+    axes.plot([], "o-", color="grey", label="evaluations")
+    axes.plot([], ":", color="grey", label="mean of the last 20 training episodes")
+    axes.axvspan(0, before / 60, color="C0", alpha=0.08)
+    axes.text(before / 120, 500, "recording and first encoder", rotation=90, ha="center", va="center", color="C0")
+    axes.set(xlabel="minutes", ylabel="return", xlim=(0, MINUTES + 0.5), title=ENV)
     axes.grid(alpha=0.3)
-    axes.legend(loc="center right")
+    figure.legend(loc="outside lower center", ncols=2, frameon=False, fontsize="small")
     figure.savefig(PICTURES / "carracing.png", dpi=110)
 
 
 def animation(out):
     """Eight seconds of the first scored track: the frames, and what the decoder makes of their latents."""
-    agent, env, frames = load_agent(folder_of(out, ROW, ENV, SEEDS[0])), gym.make(ENV), []
+    agent, env, frames = load_agent(folder_of(out, ROW, ENV, SEED)), gym.make(ENV), []
     frame, _ = env.reset(seed=FRESH_SEED)
     for step in range(550):
         if step >= 150 and step % 4 == 0:
