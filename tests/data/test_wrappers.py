@@ -83,10 +83,14 @@ def test_a_setting_that_does_not_suit_the_env_is_refused(setting):
     "name", ["Pendulum-v1", "CartPole-v1", "LunarLander-v3", "Acrobot-v1", "Taxi-v4", "Blackjack-v1"]
 )
 def test_quick_rendering_gives_the_same_pixels(name):
-    with make_env(Recipe(name)) as env:
+    # Two envs, as drawing can change one: LunarLander's exhaust fades with every picture.
+    with make_env(Recipe(name)) as env, make_env(Recipe(name)) as twin:
         env.reset(seed=0)
-        for _ in range(3):
+        twin.reset(seed=0)
+        env.action_space.seed(0)
+        for _ in range(6):
             quick = render(env)
-            np.testing.assert_array_equal(quick, env.render())
-            env.step(env.action_space.sample())
+            np.testing.assert_array_equal(quick, twin.render())
+            env.step(action := env.action_space.sample())
+            twin.step(action)
         assert len(np.unique(quick)) > 2
