@@ -19,7 +19,8 @@ from latentpilot.data import Dataset
 
 BIN = Path(sys.executable).parent
 ISOLATE = ["unshare", "--map-root-user", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
-SWITCHES = {"RAY_USAGE_STATS_ENABLED": "0"}
+# A token of the tests' own, so that they neither need nor leave one in the home folder.
+SWITCHES = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_AUTH_TOKEN": "a" * 64}
 ADDRESS = "127.0.0.1:6379"
 QUICK = """
 workers = 2
@@ -48,13 +49,13 @@ class Island:
         assert [self._holder.stdout.readline().split()[0] for _ in range(2)] == ["lo", "ready"]
         self._inside = psutil.Process(self._holder.pid).children()[0].pid
 
-    def start(self, program, *words, cwd=None, **options):
+    def start(self, program, *words, cwd=None, variables=None, **options):
         enter = ["nsenter", f"--target={self._inside}", "--user", "--net", "--pid", "--mount", "--preserve-credentials"]
         command = [*enter, "env", f"--chdir={cwd or self.folder}", BIN / program, *map(str, words)]
-        return subprocess.Popen(command, env=os.environ | SWITCHES, text=True, **options)
+        return subprocess.Popen(command, env=os.environ | SWITCHES | (variables or {}), text=True, **options)
 
-    def latentpilot(self, *words):
-        return self.start("latentpilot", *words, "--json", stdout=subprocess.PIPE)
+    def latentpilot(self, *words, **variables):
+        return self.start("latentpilot", *words, "--json", variables=variables, stdout=subprocess.PIPE)
 
     def node(self, *words):
         fixed = "--block", "--num-cpus=1", "--node-ip-address=127.0.0.1", "--object-store-memory=100000000"
@@ -191,6 +192,15 @@ def test_a_comparison_resumes_after_ctrl_c_and_a_kill(island, tmp_path):
 def test_an_address_where_nobody_answers_is_refused(island):
     refused = island.latentpilot("collect", "latentpilot/Reach-v0", "--out", "frames", "--address", ADDRESS)
     assert "No Ray cluster answers" in json.loads(refused.communicate(timeout=30)[0])["error"]
+
+
+def test_a_wrong_or_missing_token_is_named(island, tmp_path):
+    island.node("--head", "--port=6379", "--include-dashboard=false", "--disable-usage-stats")
+    words = "collect", "latentpilot/Reach-v0", "--out", "frames", "--address", ADDRESS
+    for token in ("b" * 64, ""):
+        refused = island.latentpilot(*words, RAY_AUTH_TOKEN=token, HOME=str(tmp_path))
+        error = json.loads(refused.communicate(timeout=60)[0])["error"]
+        assert ADDRESS in error and "~/.ray/auth_token" in error and refused.returncode == 1
 
 
 def test_two_torchrun_processes_train_as_well_as_one(island, tmp_path, reach_run):
