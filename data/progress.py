@@ -18,7 +18,8 @@ class Progress:
 
     def __init__(self, title: str) -> None:
         self._title = title
-        self._start = self._shown = time.monotonic()
+        self._shown = time.monotonic()
+        self._first: tuple[float, float] | None = None
         self._bar: progress.Progress | None = None
         self._line = ""
 
@@ -34,7 +35,9 @@ class Progress:
     def update(self, done: float, status: str) -> None:
         """`done` runs from 0 to 1. Cheap enough to call at every step."""
         now = time.monotonic()
-        left = round((now - self._start) * (1 - done) / done) if done > 0 else 0
+        # The pace counts from the first report, as resumed work starts with a share already done.
+        start, before = self._first = self._first or (now, done)
+        left = round((now - start) * (1 - done) / (done - before)) if done > before else 0
         self._line = f"{done:4.0%}  {left // 60}:{left % 60:02} left  {status}"
         if self._bar is not None:
             if done >= 1 or now - self._shown > 0.25:
