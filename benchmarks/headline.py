@@ -47,8 +47,9 @@ def cnn(folder, minutes):
             episodes = play(pool, agent, range(FRESH_SEED, FRESH_SEED + EPISODES), Budget())
         returns = [episode.total_reward for episode in episodes]
         path.write_text(json.dumps(cost | {"mean_return": fmean(returns), "std_return": pstdev(returns)}))
-    print(f"CnnPolicy: {path.read_text()}")
-    return json.loads(path.read_text())["mean_return"]
+    result = json.loads(path.read_text())
+    print(f"CnnPolicy: {result}")
+    return result["mean_return"]
 
 
 def plot(out):

@@ -66,6 +66,9 @@ class Island:
                 return node
         pytest.fail("The node did not start.")
 
+    def head(self):
+        return self.node("--head", "--port=6379", "--include-dashboard=false", "--disable-usage-stats")
+
     def worker(self):
         return self.node(f"--address={ADDRESS}")
 
@@ -116,7 +119,7 @@ def rows(path):
 
 
 def test_a_cluster_survives_the_loss_of_a_node(island, tmp_path):
-    island.node("--head", "--port=6379", "--include-dashboard=false", "--disable-usage-stats")
+    island.head()
     worker, env = island.worker(), ("mine.py:Mine", "--max-episode-steps", 20)
     words = "--trials", 4, "--seeds", 1, "--steps", 1200, "--episodes", 4, "--config", "quick.toml"
     tune = "--tune", "sac.gamma=0.8..0.99", "--tune", "sac.hidden=[[16],[32,32]]"
@@ -140,7 +143,7 @@ def test_a_cluster_survives_the_loss_of_a_node(island, tmp_path):
 
 
 def test_collectors_lose_and_double_nothing(island, tmp_path):
-    island.node("--head", "--port=6379", "--include-dashboard=false", "--disable-usage-stats")
+    island.head()
     worker = island.worker()
     words = "collect", "mine.py:Mine", "--max-episode-steps", 20, "--out", "frames", "--address", ADDRESS
     assert result_of(island.latentpilot(*words, "--frames", 1001, "--workers", 2))["frames"] == 1001
@@ -195,7 +198,7 @@ def test_an_address_where_nobody_answers_is_refused(island):
 
 
 def test_a_wrong_or_missing_token_is_named(island, tmp_path):
-    island.node("--head", "--port=6379", "--include-dashboard=false", "--disable-usage-stats")
+    island.head()
     words = "collect", "latentpilot/Reach-v0", "--out", "frames", "--address", ADDRESS
     for token in ("b" * 64, ""):
         refused = island.latentpilot(*words, RAY_AUTH_TOKEN=token, HOME=str(tmp_path))
