@@ -1,4 +1,3 @@
-from .calibrate import calibrate_drift as calibrate_drift
 from .encoder import Encoder as Encoder
 from .inspection.run import inspect_encoder as inspect_encoder
 from .outside.load import module_encoder as module_encoder
@@ -6,4 +5,5 @@ from .settings import AeSettings as AeSettings
 from .store import load_encoder as load_encoder
 from .store import load_encoders as load_encoders
 from .store import save_encoders as save_encoders
-from .train import train_encoder as train_encoder
+from .training.calibrate import calibrate_drift as calibrate_drift
+from .training.train import train_encoder as train_encoder

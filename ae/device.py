@@ -1,7 +1,10 @@
-"""Where torch computes, and with how many threads."""
+"""Where torch computes: the device, its threads, and CUDA graphs."""
 
-from collections.abc import Iterator
+import gc
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
+from typing import Generic, TypeVar
 
 import torch
 
@@ -27,3 +30,52 @@ def torch_threads(count: int) -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(before)
+
+
+Result = TypeVar("Result")
+
+# cuBLAS and our own scratch buffers allocate on first use, which must not happen during capture.
+_EAGER_CALLS = 2
+
+
+class Graphed(Generic[Result]):
+    """Calls `function`. On a GPU, each distinct tuple of arguments gets its own graph.
+
+    Whatever else varies between calls must live in tensors that the function reads in place.
+    A result is valid only until the next call.
+    """
+
+    def __init__(self, function: Callable[..., Result], device: torch.device) -> None:
+        self._function = function
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._calls: Counter[Hashable] = Counter()
+        self._graphs: dict[Hashable, tuple[torch.cuda.CUDAGraph, Result]] = {}
+
+    def __call__(self, *arguments: Hashable) -> Result:
+        if self._stream is None:
+            return self._run(arguments)
+        if arguments not in self._graphs:
+            self._calls[arguments] += 1
+            if self._calls[arguments] <= _EAGER_CALLS:
+                return self._warm_up(arguments, self._stream)
+            self._capture(arguments, self._stream)
+        graph, result = self._graphs[arguments]
+        graph.replay()
+        return result
+
+    def _run(self, arguments: tuple[Hashable, ...]) -> Result:
+        return self._function(*arguments)
+
+    def _warm_up(self, arguments: tuple[Hashable, ...], stream: torch.cuda.Stream) -> Result:
+        torch.cuda.synchronize(stream.device)
+        with torch.cuda.stream(stream):
+            result = self._run(arguments)
+        stream.synchronize()
+        return result
+
+    def _capture(self, arguments: tuple[Hashable, ...], stream: torch.cuda.Stream) -> None:
+        # A dead model's graph, if collected in mid-capture, would invalidate this one.
+        gc.collect()
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.device(stream.device), torch.cuda.graph(graph, stream=stream):
+            self._graphs[arguments] = graph, self._run(arguments)

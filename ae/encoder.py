@@ -12,14 +12,14 @@ from torch import Tensor, nn
 from ..data.envs.recipe import Recipe
 from ..data.errors import LatentpilotError
 from ..data.spec import FrameSpec, infer_spec
-from ..data.stored import Positive, Record
+from ..data.system.stored import Positive, Record
 from .drift import Drift
 from .models import Architecture, Autoencoder
 from .outside.donkey import DonkeyArchitecture, DonkeyAutoencoder
 from .outside.frames import plain_spec
 from .outside.module import ModuleArchitecture, ModuleNetwork
 from .outside.sb3 import NatureCnn, Sb3Architecture
-from .prepare import Prepare, as_tensor
+from .preprocess import Prepare, as_tensor
 
 _BATCH = 128
 # A large network's attention maps take tens of megabytes for each frame.

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..data.stored import Count, Natural, Record
+from ..data.system.stored import Count, Natural, Record
 
 # The dense latent is read from, and grown into, a grid with this many pixels a cell.
 _COARSE = 16

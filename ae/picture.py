@@ -7,7 +7,7 @@ import torch
 from PIL import Image, ImageDraw
 from torch import Tensor
 
-from ..data.files import atomic
+from ..data.system.files import atomic
 
 _TILE = 128
 _GAP = 4

@@ -5,7 +5,7 @@ from typing import Annotated
 from msgspec import Meta
 
 from ..data.spec import Crop, Kind, Size
-from ..data.stored import Count, Fraction, Natural, NonNegative, Positive, Record
+from ..data.system.stored import Count, Fraction, Natural, NonNegative, Positive, Record
 
 # Each of the loss's two shifts takes a quarter of a batch.
 LEAST_BATCH = 4

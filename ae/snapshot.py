@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..data.errors import LatentpilotError
-from ..data.stored import Record, parse_header
+from ..data.system.stored import Record, parse_header
 from .store import read_tensors, write_tensors
 
 KIND = "checkpoint"

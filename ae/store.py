@@ -11,9 +11,9 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from ..data.errors import LatentpilotError
-from ..data.files import PathLike, atomic
 from ..data.spec import FrameSpec
-from ..data.stored import Record, dump_header, parse_header
+from ..data.system.files import PathLike, atomic
+from ..data.system.stored import Record, dump_header, parse_header
 from .device import pick_device
 from .drift import Drift
 from .encoder import Encoder, EncoderInfo, OutsideNetwork

@@ -10,7 +10,7 @@ from contextlib import suppress
 import numpy as np
 import psutil
 
-from latentpilot.control.resolve import resolve
+from latentpilot.control.config.resolve import resolve
 from latentpilot.data.envs.make import make_env
 
 COMMAND = [sys.executable, "-m", "latentpilot.cli"]

@@ -14,7 +14,7 @@ from PIL import Image
 
 from latentpilot.ae import load_encoder
 from latentpilot.data import Dataset
-from latentpilot.data.writer import DatasetWriter
+from latentpilot.data.dataset.writer import DatasetWriter
 
 SPLIT = 800
 

@@ -17,11 +17,11 @@ from PIL import Image
 from records import ROWS, folder_of, measure
 
 from latentpilot.control import load_agent
-from latentpilot.control.play import play
-from latentpilot.control.resolve import resolve
+from latentpilot.control.agent.play import play
+from latentpilot.control.config.resolve import resolve
 from latentpilot.control.sweeping.pixels import PixelAgent
 from latentpilot.data import EnvPool
-from latentpilot.data.budget import Budget
+from latentpilot.data.system.budget import Budget
 
 ROW = "carracing-15"
 (ENV,), (_, MINUTES), (SEED, *_), EPISODES, _ = ROWS[ROW]

@@ -23,7 +23,7 @@ import psutil
 from PIL import Image
 
 from latentpilot.data import Dataset, import_frames
-from latentpilot.data.cores import keep_freed_memory
+from latentpilot.data.system.resources import keep_freed_memory
 
 parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
 parser.add_argument("--data", type=Path, default=os.environ.get("LATENTPILOT_DATA", "../shared/data"))

@@ -11,7 +11,7 @@ from statistics import fmean
 
 from commands import evaluate, hold, latentpilot, play
 
-from latentpilot.data.cores import usable_cores
+from latentpilot.data.system.resources import usable_cores
 
 CONTROL = "finger-spin", "cartpole-swingup", "reacher-easy", "cheetah-run", "walker-walk", "ball_in_cup-catch"
 PLAIN = "--set", "preset=false"

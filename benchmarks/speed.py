@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from stages import autoencoder, collecting, encoding, learning, pixels
 
-from latentpilot.data.cores import keep_freed_memory, usable_cores
+from latentpilot.data.system.resources import keep_freed_memory, usable_cores
 
 STAGES = {
     "updates": learning.updates,

@@ -1,7 +1,7 @@
-from .agent import Agent as Agent
-from .agent_files import load_agent as load_agent
-from .learning.her_buffer import HerReplay as HerReplay
-from .vec_encode import VecEncode as VecEncode
+from .agent.agent import Agent as Agent
+from .agent.store import load_agent as load_agent
+from .sb3.her_replay import HerReplay as HerReplay
+from .sb3.vec_encode import VecEncode as VecEncode
 from .workflows.collect import collect as collect
 from .workflows.doctor import doctor as doctor
 from .workflows.evaluate import evaluate as evaluate

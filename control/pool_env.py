@@ -14,7 +14,7 @@ from ..data.envs.player import Episode
 from ..data.envs.pool import EnvPool, env_seeds
 from ..data.envs.worker import Reply
 from ..data.schema import Observation
-from .goals import PACKED_INFO
+from .agent.goals import PACKED_INFO
 
 
 class Source(Protocol):

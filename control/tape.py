@@ -8,8 +8,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..ae.quick import quick
-from .policy_input import PolicyInput
+from ..ae.onnx_runtime import onnx_encoder
+from .agent.policy_input import PolicyInput
 
 _BATCH = 128
 
@@ -57,7 +57,9 @@ class Tape:
         moments = self.moments()
         latents = torch.cat(
             [
-                inputs.latent({key: quick(each)(self.frames(key, part)) for key, each in inputs.encoders.items()})
+                inputs.latent(
+                    {key: onnx_encoder(each)(self.frames(key, part)) for key, each in inputs.encoders.items()}
+                )
                 for part in np.split(moments, range(_BATCH, len(moments), _BATCH))
             ]
         )

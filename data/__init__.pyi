@@ -1,5 +1,6 @@
-from .collect import record as record
-from .dataset import Dataset as Dataset
+from .dataset.reader import Dataset as Dataset
+from .dataset.record import record as record
+from .dataset.writer import DatasetWriter as DatasetWriter
 from .envs.flat_keys import FlatKeys as FlatKeys
 from .envs.make import make_env as make_env
 from .envs.pool import EnvPool as EnvPool
@@ -9,4 +10,3 @@ from .importers.convert import Imported as Imported
 from .importers.convert import import_frames as import_frames
 from .importers.opening import open_frames as open_frames
 from .spec import FrameSpec as FrameSpec
-from .writer import DatasetWriter as DatasetWriter

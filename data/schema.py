@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from .errors import LatentpilotError
 from .spec import FrameSpec
-from .stored import Natural, Positive, Record
+from .system.stored import Natural, Positive, Record
 
 Observation = dict[str, NDArray[Any]]
 IMAGE = "image"

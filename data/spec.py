@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from numpy.typing import DTypeLike, NDArray
 
 from .errors import LatentpilotError
-from .stored import Count, Natural, Record
+from .system.stored import Count, Natural, Record
 
 Layout = Literal["HWC", "CHW", "HW", "THWC", "TCHW"]
 Kind = Literal["colour", "depth", "other"]

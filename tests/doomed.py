@@ -1,7 +1,7 @@
 """The work that test_kills.py kills. Its commits are close together, so that many kills fall within one."""
 
 from latentpilot import control
-from latentpilot.data import writer
+from latentpilot.data.dataset import writer
 
 ENV = "latentpilot/Reach-v0"
 COMMANDS = ["collect", "train-ae", "train-agent", "run"]

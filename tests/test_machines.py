@@ -8,7 +8,7 @@ import pytest
 from nbclient import NotebookClient
 
 from latentpilot.data import EnvPool, Recipe
-from latentpilot.data.cores import usable_cores
+from latentpilot.data.system.resources import usable_cores
 
 
 @pytest.mark.parametrize(

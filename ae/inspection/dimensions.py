@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..feed import Indices
+from ..training.loader import Indices
 from .sample import Sample
 
 _ENDS = (0.02, 0.98)

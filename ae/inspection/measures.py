@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..calibrate import decibels
 from ..encoder import Statistics
-from ..feed import Indices
+from ..training.calibrate import decibels
+from ..training.loader import Indices
 from .lighting import LIGHTS
 from .probe import probe
 from .sample import Sample, principal

@@ -7,9 +7,9 @@ from itertools import groupby
 import numpy as np
 import torch
 
-from ...data.files import WRITER
-from ..corrupt import Corrupt
-from ..feed import Indices
+from ...data.system.files import WRITER
+from ..training.corrupt import Corrupt
+from ..training.loader import Indices
 from . import dimensions
 from .charts import latent_map
 from .markup import Html, bar, embedded, png, strips, table, tag

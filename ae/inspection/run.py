@@ -6,10 +6,10 @@ from pathlib import Path
 
 import torch
 
-from ...data.cores import keep_freed_memory, usable_cores
-from ...data.dataset import Dataset
-from ...data.files import PathLike, atomic, check_file_free
+from ...data.dataset.reader import Dataset
 from ...data.importers.opening import open_frames
+from ...data.system.files import PathLike, atomic, check_file_free
+from ...data.system.resources import keep_freed_memory, usable_cores
 from ..device import torch_threads
 from .measures import measure
 from .readings import read_columns

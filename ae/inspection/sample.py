@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ...data.errors import LatentpilotError
-from ..feed import Indices, hold_out
+from ..training.loader import Indices, hold_out
 from .subject import Latents, Subject
 
 FRAMES = 4000

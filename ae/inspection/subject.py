@@ -10,13 +10,13 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ...data.dataset import Dataset
+from ...data.dataset.reader import Dataset
 from ...data.errors import LatentpilotError
-from ...data.files import PathLike
+from ...data.system.files import PathLike
 from ..encoder import Encoder
-from ..feed import Feed, Indices
-from ..prepare import Prepare, as_tensor
+from ..preprocess import Prepare, as_tensor
 from ..store import encoders_for, load_encoders
+from ..training.loader import FrameLoader, Indices
 
 Latents = NDArray[np.float32]
 Change = Callable[[Tensor], Tensor]
@@ -69,7 +69,7 @@ class Subject:
             )
         self.spec = prepare.spec
         self._whole = Prepare(replace(self.camera, crop=(0, 0, 0, 0), size=None))
-        self._feed = Feed(self.dataset, self.key, prepare, _CACHE_BYTES)
+        self._feed = FrameLoader(self.dataset, self.key, prepare, _CACHE_BYTES)
         # The numbers in one of the images that the encoder is handed, or in what it enlarges them to.
         self._enlarged = 3 * int(np.prod(encoder.photo.crop)) if isinstance(encoder, Encoder) and encoder.photo else 0
         handed = int(np.prod(self.spec.seen if self.autoencoder else self.camera.hwc[:2])) * self.spec.hwc[2]

@@ -11,9 +11,9 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..calibrate import survey
-from ..feed import Indices
-from ..losses import foreground
+from ..training.calibrate import survey
+from ..training.loader import Indices
+from ..training.objectives import foreground
 from .sample import Sample
 
 # In pixels: the square that one spot covers.

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from ...data.dataset import Dataset
+from ...data.dataset.reader import Dataset
 from ...data.errors import import_extra
-from ...data.files import PathLike
+from ...data.system.files import PathLike
 from . import charts, dimensions
 from .markup import bar, png, table
 from .sample import Sample

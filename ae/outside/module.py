@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from ...data.errors import LatentpilotError
 from ...data.spec import FrameSpec
-from ...data.stored import Count, Record
+from ...data.system.stored import Count, Record
 from .onnx_graph import OnnxGraph, export_graph
 from .photo import Photo
 

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ...data.cores import usable_cores
 from ...data.errors import LatentpilotError, import_extra
+from ...data.system.resources import usable_cores
 
 INPUT, OUTPUT = "images", "features"
 _PURPOSE = "An encoder that is stored as ONNX"

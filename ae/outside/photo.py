@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
-from ...data.stored import Positive, Record
+from ...data.system.stored import Positive, Record
 
 Side = Annotated[int, msgspec.Meta(ge=1, le=4096)]
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from ...data.errors import LatentpilotError
 from ...data.schema import IMAGE
 from ...data.spec import FrameSpec
-from ...data.stored import Count, Record
+from ...data.system.stored import Count, Record
 from .frames import plain_spec
 from .weights import filled, read_weights
 

@@ -8,10 +8,10 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ...data.budget import Budget
+from ...data.checks.trial import wander
 from ...data.envs.pool import EnvPool, env_seeds
-from ...data.envs.trial import wander
 from ...data.errors import LatentpilotError
+from ...data.system.budget import Budget
 from ..encoder import Encoder, Statistics
 
 _DECISIONS = 1000

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from latentpilot.ae import AeSettings, load_encoder, train_encoder
-from latentpilot.ae.calibrate import decibels
 from latentpilot.ae.outside.donkey import DonkeyArchitecture, DonkeyAutoencoder
+from latentpilot.ae.training.calibrate import decibels
 from latentpilot.data import Dataset, DatasetWriter
 from latentpilot.data.errors import import_extra
 from latentpilot.data.importers.opening import open_frames

@@ -6,11 +6,11 @@ import time
 from functools import partial
 from pathlib import Path
 
-from latentpilot.control.resolve import resolve
+from latentpilot.control.config.resolve import resolve
 from latentpilot.data import EnvPool, make_env, record
-from latentpilot.data.cores import exploring_workers, keep_freed_memory, usable_cores
+from latentpilot.data.envs.explore import Explorer
 from latentpilot.data.envs.player import Player
-from latentpilot.data.explore import Explorer
+from latentpilot.data.system.resources import exploring_workers, keep_freed_memory, usable_cores
 
 from .timing import race
 

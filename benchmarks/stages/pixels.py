@@ -12,11 +12,11 @@ from stable_baselines3.common.vec_env import SubprocVecEnv, VecFrameStack
 from latentpilot.ae import AeSettings, load_encoder, train_encoder
 from latentpilot.ae.device import torch_threads
 from latentpilot.control import VecEncode
+from latentpilot.control.config.resolve import resolve
 from latentpilot.control.learning.algorithms import build_model
 from latentpilot.control.pool_env import PoolVecEnv
-from latentpilot.control.resolve import resolve
 from latentpilot.data import Dataset, EnvPool, record
-from latentpilot.data.cores import usable_cores
+from latentpilot.data.system.resources import usable_cores
 
 from .learning import going_on
 from .timing import race

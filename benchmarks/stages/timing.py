@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from latentpilot.ae.device import torch_threads
-from latentpilot.data.cores import usable_cores
+from latentpilot.data.system.resources import usable_cores
 
 
 def seconds(work):

@@ -8,10 +8,10 @@ from torch import Tensor, nn
 
 from ...ae.encoder import Encoder
 from ...data.envs.actions import ActionMap
-from ...data.envs.limit import Limit, approach
+from ...data.realtime.limit import Limit, approach
 from ...data.schema import DESIRED, Schema
-from ..agent import Agent
-from ..lookout import Lookout
+from ..agent.agent import Agent
+from ..agent.drift import DriftDetector
 
 MEMORY = "memory"
 
@@ -73,14 +73,14 @@ class AgentStep(nn.Module):
         super().__init__()
         interface = agent.interface
         self.schema, self._repeat = interface.schema, interface.recipe.repeat
-        self.policy_input, self.policy, self.lookout = agent.policy_input, agent.policy, agent.lookout
+        self.policy_input, self.policy, self.drift_detector = agent.policy_input, agent.policy, agent.drift_detector
         self.to_env = _ToEnv(interface.actions)
         self._limit = Limit(interface.actions, interface.recipe) if interface.recipe.realtime else None
         self._together = bool(interface.actions.matrix)
         self._history = self.policy_input.initial_state(1).shape
         self._sizes = [1, interface.actions.axes, self._history.numel(), self.policy.initial_memory(1).numel()]
         self.state = {MEMORY: torch.zeros(sum(self._sizes))}
-        self.outputs = ["action", "next_memory", *(["drift"] if self.lookout else [])]
+        self.outputs = ["action", "next_memory", *(["drift"] if self.drift_detector else [])]
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         batch, memory = _batch(self.schema, inputs[:-1]), inputs[-1][None]
@@ -97,7 +97,7 @@ class AgentStep(nn.Module):
             holding = (stood > 0) & (stood < self._repeat)
             decided = torch.where(holding, torch.cat([stood + 1, memory[:, 1:]], 1), decided)
         action = self.to_env(decided[:, 1 : 1 + self._sizes[1]])
-        return action, decided[0], *([self.lookout(batch).reshape(())] if self.lookout else [])
+        return action, decided[0], *([self.drift_detector(batch).reshape(())] if self.drift_detector else [])
 
 
 class EncoderStep(nn.Module):
@@ -106,14 +106,14 @@ class EncoderStep(nn.Module):
     def __init__(self, schema: Schema, encoders: Mapping[str, Encoder]) -> None:
         super().__init__()
         self.schema, self.encoders = schema, nn.ModuleList(encoders[key] for key in schema.cameras)
-        self.lookout = Lookout.over({key: e for key, e in encoders.items() if key != DESIRED} or encoders)
+        self.drift_detector = DriftDetector.over({key: e for key, e in encoders.items() if key != DESIRED} or encoders)
         self.state: dict[str, Tensor] = {}
-        self.outputs = ["latent", *(["drift"] if self.lookout else [])]
+        self.outputs = ["latent", *(["drift"] if self.drift_detector else [])]
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         batch = _batch(self.schema, inputs)
         latent = torch.cat([encoder(frames) for encoder, frames in zip(self.encoders, batch.values(), strict=True)], 1)
-        return latent[0], *([self.lookout(batch).reshape(())] if self.lookout else [])
+        return latent[0], *([self.drift_detector(batch).reshape(())] if self.drift_detector else [])
 
 
 Step = AgentStep | EncoderStep

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from ...ae.outside.module import ModuleNetwork
 from ...ae.outside.onnx_graph import INPUT, OUTPUT, OnnxGraph, trace
-from ...ae.prepare import Prepare
-from ...data.files import WRITER
+from ...ae.preprocess import Prepare
+from ...data.system.files import WRITER
 from .chain import Step, blank_inputs
 from .resize import PortableResize
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from ...data.schema import Schema
 from ...data.spec import FrameSpec
-from ..agent import Interface
-from ..lookout import LOST
+from ..agent.agent import Interface
+from ..agent.drift import LOST
 
 VERSION = 1
 

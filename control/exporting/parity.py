@@ -8,11 +8,11 @@ from numpy.typing import NDArray
 
 from ...ae.encoder import Encoder
 from ...ae.outside.onnx_graph import open_session
-from ...data.envs.trial import Moment
+from ...data.checks.trial import Moment
 from ...data.errors import LatentpilotError
 from ...data.schema import Observation, Schema
-from ..agent import Agent
-from ..lookout import Lookout
+from ..agent.agent import Agent
+from ..agent.drift import DriftDetector
 from .samples import as_given
 
 # In the env's units, or as a share of half the range where that is wider than -1..1.
@@ -31,8 +31,13 @@ class Parity(NamedTuple):
 
 
 class _Model:
-    def __init__(self, model: bytes, schema: Schema, lookout: Lookout | None, name: str) -> None:
-        self._session, self._schema, self._lookout, self._name = open_session(model, name), schema, lookout, name
+    def __init__(self, model: bytes, schema: Schema, drift_detector: DriftDetector | None, name: str) -> None:
+        self._session, self._schema, self._drift_detector, self._name = (
+            open_session(model, name),
+            schema,
+            drift_detector,
+            name,
+        )
         self.inputs = self._session.get_inputs()
 
     def feed(self, observation: Observation) -> Observation:
@@ -42,8 +47,8 @@ class _Model:
     def run(self, feed: Observation) -> list[NDArray[Any]]:
         """The outputs, of which the drift has been checked."""
         outputs = self._session.run(None, feed)
-        if self._lookout:
-            drift = self._lookout.score(self._schema, feed)
+        if self._drift_detector:
+            drift = self._drift_detector.score(self._schema, feed)
             self.compare("drift", outputs[-1], drift, _TOLERANCE * max(1, drift))
         return outputs
 
@@ -60,7 +65,7 @@ class _Model:
 def check_agent(serialised: bytes, agent: Agent, moments: Iterable[Moment], name: str) -> Parity:
     """Both keep their own memory throughout each episode."""
     schema, actions = agent.interface.schema, agent.interface.actions
-    model, errors = _Model(serialised, schema, agent.lookout, name), []
+    model, errors = _Model(serialised, schema, agent.drift_detector, name), []
     allowed = ACTION_TOLERANCE * np.maximum(1, np.subtract(actions.high, actions.low) / 2)
     blank = memory = np.zeros(model.inputs[-1].shape, np.float32)
     fresh = True
@@ -86,11 +91,11 @@ def check_encoders(
     serialised: bytes,
     schema: Schema,
     encoders: Mapping[str, Encoder],
-    lookout: Lookout | None,
+    drift_detector: DriftDetector | None,
     moments: Iterable[Moment],
     name: str,
 ) -> Parity:
-    model, errors = _Model(serialised, schema, lookout, name), []
+    model, errors = _Model(serialised, schema, drift_detector, name), []
     for moment in moments:
         feed = model.feed(moment.observation)
         frames = {key: spec.channels_last(feed[key][None]) for key, spec in schema.cameras.items()}

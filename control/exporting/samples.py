@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ...data.dataset import Dataset
+from ...data.checks.trial import Moment
+from ...data.dataset.reader import Dataset
 from ...data.envs.pool import EnvPool, env_seeds
-from ...data.envs.trial import Moment
 from ...data.errors import LatentpilotError
 from ...data.schema import Schema
 from ...data.spec import FrameSpec
-from ..agent import Pilot
+from ..agent.agent import Pilot
 
 SAMPLES = 300
 # No more come from one episode, so that several starts are among them.

@@ -16,8 +16,8 @@ from torch import nn
 
 from ...data.envs.actions import ActionMap
 from ...data.errors import LatentpilotError, import_extra
-from ..policy import Policy
-from ..settings import A2cSettings, Algo, PpoSettings, ReplaySettings, Settings
+from ..agent.policy import Policy
+from ..config.settings import A2cSettings, Algo, PpoSettings, ReplaySettings, Settings, section_name
 from .fast import FastDDPG, FastDQN, FastSAC, FastTD3
 from .following import following
 from .hindsight import Hindsight
@@ -60,11 +60,6 @@ def choose_algorithm(settings: Settings, actions: ActionMap, demos: bool = False
     if algo in ("tqc", "recurrent-ppo"):
         _contrib(algo)
     return algo
-
-
-def section_name(algo: Algo) -> str:
-    """The table of settings that an algorithm reads."""
-    return {"tqc": "sac", "ddpg": "td3", "recurrent-ppo": "ppo"}.get(algo, algo)
 
 
 def replay_settings(settings: Settings, algo: Algo) -> ReplaySettings | None:

@@ -7,15 +7,15 @@ import torch
 from numpy.typing import NDArray
 from stable_baselines3.common.base_class import BaseAlgorithm
 
-from ...data.budget import Budget, stop_requested
-from ...data.dataset import Dataset
+from ...data.dataset.reader import Dataset
 from ...data.envs.actions import ActionMap
 from ...data.envs.pool import EnvPool
 from ...data.errors import LatentpilotError
-from ...data.progress import say
 from ...data.schema import Observation, Schema
-from ..policy_input import PolicyInput
-from ..settings import AgentSettings
+from ...data.system.budget import Budget, stop_requested
+from ...data.system.progress import say
+from ..agent.policy_input import PolicyInput
+from ..config.settings import AgentSettings
 from .off_policy import OffPolicy
 from .replay import Replay
 

@@ -17,12 +17,12 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from ...ae.store import load_encoders
-from ...data.envs.limit import hands_off
+from ...data.envs.explore import SmoothExplorer
 from ...data.envs.worker import Reply, leave_signals_to_parent
-from ...data.explore import SmoothExplorer
+from ...data.realtime.limit import hands_off
 from ...data.schema import Observation
-from ..agent import Agent, Interface, Pilot
-from ..policy import Policy
+from ..agent.agent import Agent, Interface, Pilot
+from ..agent.policy import Policy
 
 # If the learner falls this far behind, it is taken for dead: driving waits, and so the env is stopped.
 _BACKLOG_SECONDS = 20.0

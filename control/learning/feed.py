@@ -12,11 +12,11 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from ...data.budget import stop_requested
 from ...data.envs.pool import START_SECONDS, EnvPool, forwarded, light_children
 from ...data.envs.worker import Reply
 from ...data.errors import LatentpilotError
-from ..agent import Interface
+from ...data.system.budget import stop_requested
+from ..agent.agent import Interface
 from ..pool_env import PoolVecEnv
 from .driver import Advice, Report, drive
 

@@ -8,7 +8,7 @@ import numpy as np
 from stable_baselines3 import DQN
 
 from ...data.envs.actions import ActionMap
-from ..policy import Policy
+from ..agent.policy import Policy
 from ..pool_env import PoolVecEnv
 from .driver import Advice
 from .feed import Feed

@@ -10,9 +10,9 @@ from gymnasium import spaces
 from numpy.typing import NDArray
 
 from ...data.envs.goal_reward import pack_info
-from ..goals import PACKED_INFO, Reward
-from ..policy_input import goal_gap
-from ..settings import Strategy
+from ..agent.goals import PACKED_INFO, Reward
+from ..agent.policy_input import goal_gap
+from ..config.settings import Strategy
 from .replay import Batch, Replay
 
 _OPEN = np.iinfo(np.int64).max

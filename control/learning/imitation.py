@@ -10,13 +10,13 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from ...ae.feed import Indices, hold_out
-from ...data.budget import Budget, stop_requested
+from ...ae.training.loader import Indices, hold_out
 from ...data.envs.actions import ActionMap
 from ...data.errors import LatentpilotError
-from ...data.progress import Progress
-from ..policy import Policy
-from ..settings import ImitationSettings
+from ...data.system.budget import Budget, stop_requested
+from ...data.system.progress import Progress
+from ..agent.policy import Policy
+from ..config.settings import ImitationSettings
 from .demos import Recorded
 
 _FEWEST = 20

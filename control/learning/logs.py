@@ -10,8 +10,8 @@ from matplotlib.figure import Figure
 from stable_baselines3.common.logger import Logger, make_output_format
 
 from ...data.envs.player import Episode, success_rate
-from ...data.files import atomic
-from ..agent_files import CURVE, EVENTS
+from ...data.system.files import atomic
+from ..agent.store import CURVE, EVENTS
 from ..pool_env import PoolVecEnv
 
 _RECENT = 20

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
-from ...data.budget import Budget, stop_requested
 from ...data.envs.player import Episode
+from ...data.system.budget import Budget, stop_requested
 from ..pool_env import PoolVecEnv
 
 # Shares of a time budget: what one evaluation should cost, and the most that is kept back for the last ones.

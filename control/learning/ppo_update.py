@@ -9,7 +9,7 @@ from stable_baselines3 import PPO
 from stable_baselines3.common.buffers import RolloutBuffer
 from torch import Tensor
 
-from ...ae.graph import Graphed
+from ...ae.device import Graphed
 from .adam import FlatAdam
 from .distributions import distribution_for
 from .flat import FlatParameters

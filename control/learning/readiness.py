@@ -12,17 +12,17 @@ import torch
 from stable_baselines3.common.base_class import BaseAlgorithm
 
 from ...ae.encoder import Encoder
-from ...ae.prepare import as_tensor
-from ...data.budget import Budget
+from ...ae.preprocess import as_tensor
 from ...data.envs.pool import EnvPool
 from ...data.envs.recipe import TIMEOUTS
 from ...data.errors import LatentpilotError
-from ...data.resources import check_disk, check_memory
 from ...data.schema import ACHIEVED, Schema
-from ..goals import goal_reward
+from ...data.system.budget import Budget
+from ...data.system.resources import check_disk, check_memory
+from ..agent.goals import goal_reward
+from ..config.settings import Algo, Settings
 from ..pool_env import PoolVecEnv
-from ..settings import Algo, Settings
-from ..vec_encode import VecEncode
+from ..sb3.vec_encode import VecEncode
 from .algorithms import build_model, replay_settings, section_name
 from .hindsight import Hindsight
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from stable_baselines3.common.base_class import BaseAlgorithm
 from torch import Tensor
 
-from ...ae.graph import Graphed
+from ...ae.device import Graphed
 from .adam import FlatAdam
 from .replay import Replay
 

@@ -11,22 +11,22 @@ import numpy as np
 import torch
 from stable_baselines3.common.base_class import BaseAlgorithm
 
-from ...ae.calibrate import spread_over
 from ...ae.device import torch_threads
 from ...ae.encoder import Encoder
-from ...ae.feed import Feed, Indices
-from ...ae.refresh import refresh, shortfall
 from ...ae.settings import AeSettings
 from ...ae.store import save_encoders
-from ...data.budget import Budget, stop_requested
-from ...data.dataset import Dataset
-from ...data.progress import say
-from ...data.resources import free_memory
-from ..agent_files import encoder_path
-from ..policy_input import PolicyInput
-from ..settings import Settings
+from ...ae.training.calibrate import spread_over
+from ...ae.training.loader import FrameLoader, Indices
+from ...ae.training.refresh import refresh, shortfall
+from ...data.dataset.reader import Dataset
+from ...data.system.budget import Budget, stop_requested
+from ...data.system.progress import say
+from ...data.system.resources import free_memory
+from ..agent.policy_input import PolicyInput
+from ..agent.store import encoder_path
+from ..config.settings import Settings
+from ..sb3.vec_encode import VecEncode
 from ..tape import Tape
-from ..vec_encode import VecEncode
 from .demos import camera_names, watch
 from .off_policy import OffPolicy
 from .transplant import transplant
@@ -99,7 +99,9 @@ class Rounds:
         moments = np.union1d(*(spread_over(some, _NEW // 2 // len(keys)) for some in (recent, tape.moments())))
         rows = spread_over(np.arange(len(origin.frames)), min(_KNOWN // len(keys), len(moments)))
         names = camera_names(origin.frames, inputs.schema)
-        known = torch.cat([Feed(origin.frames, names[key], encoder.prepare, 0).shrunk(rows).cpu() for key in keys])
+        known = torch.cat(
+            [FrameLoader(origin.frames, names[key], encoder.prepare, 0).shrunk(rows).cpu() for key in keys]
+        )
         new = torch.cat([tape.frames(key, moments) for key in keys])
         return refresh(encoder, known, new, ae, share, (self._model.seed or 0) + self.number)
 

@@ -5,7 +5,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.utils import ConstantSchedule
 
-from ..settings import Settings
+from ..config.settings import Settings
 
 _LOG_ROWS = 200
 # A small budget must not all go to random play.

@@ -16,18 +16,19 @@ from stable_baselines3.common.callbacks import BaseCallback
 from ...ae.encoder import Encoder
 from ...ae.snapshot import load_snapshot, save_snapshot
 from ...ae.store import load_encoders
-from ...data.budget import Budget, Interval, stop_requested
-from ...data.cores import usable_cores
-from ...data.dataset import Dataset
+from ...data.dataset.reader import Dataset
 from ...data.envs.pool import EnvPool, env_seeds
 from ...data.errors import LatentpilotError
-from ...data.files import atomic
-from ...data.progress import Progress, say
-from ..agent import Agent, Interface
-from ..agent_files import CHECKPOINT, ENCODER, MODEL, Header, encoder_path, save_policy, start_folder
-from ..play import ENDLESS, never_ends, play
+from ...data.system.budget import Budget, Interval, stop_requested
+from ...data.system.files import atomic
+from ...data.system.progress import Progress, say
+from ...data.system.resources import usable_cores
+from ..agent.agent import Agent, Interface
+from ..agent.play import ENDLESS, never_ends, play
+from ..agent.store import CHECKPOINT, ENCODER, MODEL, Header, encoder_path, save_policy, start_folder
+from ..config.settings import Settings
 from ..pool_env import PoolVecEnv
-from ..settings import Settings
+from ..training.sensors import measure_sensors
 from .algorithms import choose_algorithm, end_episodes, greedy_policy
 from .checkpoint import is_finite, model_state, restore_model
 from .demos import recall, study
@@ -37,7 +38,6 @@ from .pace import Pace
 from .readiness import build, check_goals, check_room, identity, same_encoder
 from .rounds import Origin, Rounds
 from .schedules import Schedules
-from .sensors import measure_sensors
 
 # If the time is up and no episode has ever ended, this many steps show that it was not for lack of time.
 _SUSPECT_STEPS = 1000

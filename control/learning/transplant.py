@@ -9,7 +9,7 @@ from stable_baselines3 import DQN, TD3
 from stable_baselines3.common.base_class import BaseAlgorithm
 from torch import Tensor
 
-from ...ae.calibrate import spread_over
+from ...ae.training.calibrate import spread_over
 from .off_policy import OffPolicy
 
 # Distilling takes a step for each so many moments, up to a limit.

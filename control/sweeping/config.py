@@ -6,8 +6,8 @@ from typing import Any
 import msgspec
 
 from ...data.envs.recipe import Recipe
-from ..cluster import need
-from ..settings import Settings
+from ..config.settings import Settings
+from .cluster import need
 
 
 def config_for(settings: Settings) -> tuple[str, list[str]]:

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
-from ...data.files import atomic
+from ...data.system.files import atomic
 from .plan import Outcome
 from .summary import by_name, half_interval
 

@@ -12,10 +12,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ...data.budget import stop_requested
 from ...data.errors import LatentpilotError
-from ...data.progress import Progress
-from ..cluster import need, nodes, work_in
+from ...data.system.budget import stop_requested
+from ...data.system.progress import Progress
+from .cluster import need, nodes, work_in
 from .plan import Job, Plan, outcomes
 from .space import distributions, to_changes, to_point
 

@@ -15,17 +15,18 @@ from gymnasium import spaces
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from ...data.budget import Budget
 from ...data.envs.player import success_rate
 from ...data.envs.pool import EnvPool
 from ...data.errors import LatentpilotError
-from ...data.files import OutputFolder
 from ...data.schema import Observation
-from ..agent_files import AGENT_FILES, PROGRESS, load_agent, resumable
+from ...data.system.budget import Budget
+from ...data.system.files import OutputFolder
+from ..agent.play import Playable, play
+from ..agent.store import AGENT_FILES, PROGRESS, load_agent, resumable
+from ..config.settings import Settings
+from ..config.stage_budget import agent_budget
 from ..learning.session import Interim
-from ..play import Playable, play
-from ..settings import Settings
-from ..workflows.train_agent import agent_budget, train_on
+from ..training.train import train_on
 from .pixels import PixelAgent
 from .plan import OUTCOME, Job, Outcome, Plan, in_turn, read, write
 from .sharing import shared_encoder

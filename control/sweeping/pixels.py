@@ -18,26 +18,26 @@ from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecFrameStac
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 from stable_baselines3.common.vec_env.stacked_observations import StackedObservations
 
-from ...ae.cameras import group_cameras
 from ...ae.device import pick_device
-from ...ae.prepare import Prepare, as_tensor
-from ...data.budget import Budget
-from ...data.collect import record
-from ...data.dataset import Dataset
+from ...ae.preprocess import Prepare, as_tensor
+from ...ae.training.cameras import group_cameras
+from ...data.dataset.reader import Dataset
+from ...data.dataset.record import record
 from ...data.envs.pool import EnvPool, env_seeds
-from ...data.resources import check_memory
 from ...data.schema import Observation, Schema
 from ...data.spec import FrameSpec
+from ...data.system.budget import Budget
+from ...data.system.resources import check_memory
+from ..agent.numbers import Numbers
+from ..agent.play import play
+from ..config.settings import Settings
 from ..learning.algorithms import build_cnn_model, choose_algorithm, end_episodes, replay_settings, section_name
 from ..learning.logs import Logs
 from ..learning.off_policy import fitting_scale
 from ..learning.pace import Pace
 from ..learning.schedules import Schedules
-from ..learning.sensors import measure_sensors
-from ..numbers import Numbers
-from ..play import play
 from ..pool_env import PoolVecEnv
-from ..settings import Settings
+from ..training.sensors import measure_sensors
 
 # They settle the frames' range and kind, as a dataset does for an encoder.
 _SAMPLE_FRAMES = 50

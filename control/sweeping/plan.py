@@ -9,10 +9,10 @@ from typing import Any, Literal, TypeVar
 import filelock
 import msgspec
 
-from ...data.files import atomic, make_folder
-from ...data.stored import Count, Natural, Record, dump_header, parse_header
-from ..resolve import resolve
-from ..settings import Settings
+from ...data.system.files import atomic, make_folder
+from ...data.system.stored import Count, Natural, Record, dump_header, parse_header
+from ..config.resolve import resolve
+from ..config.settings import Settings
 
 Arm = Literal["latent", "pixels", "state", "random"]
 PLAN = "sweep.json"

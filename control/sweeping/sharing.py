@@ -4,15 +4,15 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from ...ae.train import train_encoder
-from ...ae.trainer import training_threads
-from ...data.budget import Budget
-from ...data.collect import record
+from ...ae.training.train import train_encoder
+from ...ae.training.trainer import training_threads
+from ...data.dataset.record import record
 from ...data.envs.pool import EnvPool
 from ...data.importers.opening import open_frames
-from ..learning.rounds import Origin
-from ..settings import Settings
-from ..shares import ae_share, collect_share
+from ...data.system.budget import Budget
+from ..config.settings import Settings
+from ..config.stage_budget import ae_share, collect_share
+from ..training.train import Origin
 from .plan import Cost, digest, in_turn, read, write
 
 

@@ -4,9 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from ...data.errors import LatentpilotError
-from ..cluster import need
-from ..learning.algorithms import section_name
-from ..settings import Algo
+from ..config.settings import Algo, section_name
+from .cluster import need
 from .plan import Plan
 
 _COMMON = {"learning_rate": "3e-4..3e-3", "gamma": [0.9, 0.95, 0.98, 0.99]}

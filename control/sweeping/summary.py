@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ..cluster import need
+from .cluster import need
 from .plan import Outcome
 
 

@@ -3,19 +3,19 @@
 from functools import partial
 from typing import TYPE_CHECKING
 
-from ...data.budget import Budget, stop_gently
-from ...data.collect import Collected, record, record_with
-from ...data.cores import exploring_workers
-from ...data.dataset import Dataset, is_dataset
-from ...data.envs.checks import check_start
-from ...data.envs.limit import check_realtime, need_home
+from ...data.checks.examine import check_start
+from ...data.dataset.reader import Dataset, is_dataset
+from ...data.dataset.record import Collected, record, record_with
+from ...data.dataset.shard import DATASET_FILES
 from ...data.envs.pool import EnvPool
 from ...data.errors import LatentpilotError
-from ...data.files import OutputFolder, PathLike
-from ...data.shard import DATASET_FILES
-from ..cluster import cluster
-from ..collectors import fill_from_nodes
-from ..resolve import Overrides, resolve, resolve_after
+from ...data.realtime.limit import check_realtime, need_home
+from ...data.system.budget import Budget, stop_gently
+from ...data.system.files import OutputFolder, PathLike
+from ...data.system.resources import exploring_workers
+from ..config.resolve import Overrides, resolve, resolve_after
+from ..sweeping.cluster import cluster
+from ..sweeping.collectors import fill_from_nodes
 
 if TYPE_CHECKING:
     from ...ae.encoder import Encoder
@@ -56,7 +56,7 @@ def collect(
         OutputFolder(out, DATASET_FILES, force)
     if agent is not None:
         # Random collection never pays for importing torch.
-        from ..agent_files import load_agent
+        from ..agent.store import load_agent
 
         player = load_agent(agent, device)
         chosen = resolve(env, config, settings, player.interface.recipe, collect=flags)
@@ -66,7 +66,7 @@ def collect(
     if address is not None and chosen.env.realtime:
         raise LatentpilotError("A real env cannot be copied over a cluster. Leave out --address.")
     if teleop:
-        from ..teleop import Teleop, display
+        from ..realtime.teleop import Teleop, display
 
         check_realtime(chosen.env)
         need_home(chosen.env, "--teleop")

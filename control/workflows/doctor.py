@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from ...data.budget import Budget
-from ...data.envs.checks import examine
-from ...data.envs.faults import Fault
-from ...data.envs.guard import Timing
+from ...data.checks.examine import examine
 from ...data.envs.pool import EnvPool
-from ...data.files import PathLike
-from ..resolve import Overrides, resolve
+from ...data.errors import Fault
+from ...data.realtime.guard import Timing
+from ...data.system.budget import Budget
+from ...data.system.files import PathLike
+from ..config.resolve import Overrides, resolve
 
 if TYPE_CHECKING:
     from ...ae.store import Encoders
@@ -47,7 +47,7 @@ def doctor(
     with EnvPool(chosen.env, chosen.workers or 1) as pool:
         found = examine(pool, seed)
     if encoder is not None:
-        from ...ae.fit import misfits
+        from ...ae.mismatch import misfits
 
         found.faults.extend(misfits(encoder, pool.schema.cameras, found.frames, env, device))
     return Diagnosis(found.faults, found.notes, pool.env_steps, budget.elapsed, pool.timing)

@@ -5,23 +5,23 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean, pstdev
 
-from ...data.budget import Budget, stop_gently, stop_requested
-from ...data.cores import default_workers
-from ...data.envs.guard import Timing
 from ...data.envs.make import names_code
 from ...data.envs.player import success_rate
 from ...data.envs.pool import EnvPool
 from ...data.envs.worker import Reply
 from ...data.errors import LatentpilotError
-from ...data.files import PathLike
-from ...data.progress import Progress
-from ..agent import Agent, Pilot
-from ..agent_files import load_agent
-from ..blindness import ImageUse
-from ..lookout import LOST
-from ..play import play
-from ..resolve import Overrides, resolve
-from ..video import check_video, film
+from ...data.realtime.guard import Timing
+from ...data.system.budget import Budget, stop_gently, stop_requested
+from ...data.system.files import PathLike
+from ...data.system.progress import Progress
+from ...data.system.resources import default_workers
+from ..agent.agent import Agent, Pilot
+from ..agent.drift import LOST
+from ..agent.image_use import ImageUse
+from ..agent.play import play
+from ..agent.store import load_agent
+from ..agent.video import check_video, film
+from ..config.resolve import Overrides, resolve
 
 
 @dataclass(frozen=True)
@@ -92,8 +92,8 @@ def evaluate_on(
     drifts: list[float] = []
 
     def note_drift(episode: int, worker: int, reply: Reply, pilot: Pilot) -> None:
-        if agent.lookout and not reply.outcome.episode:
-            drifts.append(agent.lookout.score(agent.interface.schema, reply.view.observation))
+        if agent.drift_detector and not reply.outcome.episode:
+            drifts.append(agent.drift_detector.score(agent.interface.schema, reply.view.observation))
 
     with Progress("evaluate") as progress, ExitStack() as stack:
         watchers = [

@@ -10,24 +10,24 @@ from ...ae.device import torch_threads
 from ...ae.encoder import Encoder
 from ...ae.outside.hugging_face import PREFIX
 from ...ae.store import encoders_for, load_encoders
-from ...data.budget import Budget
-from ...data.dataset import Dataset
+from ...data.checks.trial import Moment, wander
+from ...data.dataset.reader import Dataset
 from ...data.envs.make import names_code
 from ...data.envs.pool import EnvPool, env_seeds
 from ...data.envs.recipe import Recipe
-from ...data.envs.trial import Moment, wander
 from ...data.errors import LatentpilotError, import_extra
-from ...data.files import PathLike, atomic, check_file_free, locked
 from ...data.importers.opening import open_frames
 from ...data.schema import IMAGE, Schema
-from ..agent import Agent
-from ..agent_files import load_agent
+from ...data.system.budget import Budget
+from ...data.system.files import PathLike, atomic, check_file_free, locked
+from ..agent.agent import Agent
+from ..agent.store import load_agent
+from ..config.resolve import Overrides, resolve
 from ..exporting.chain import AgentStep, EncoderStep
 from ..exporting.graph import build
 from ..exporting.metadata import describe
 from ..exporting.parity import Parity, check_agent, check_encoders
 from ..exporting.samples import SAMPLES, match_cameras, played, recorded
-from ..resolve import Overrides, resolve
 
 Source = Dataset | EnvPool
 
@@ -134,9 +134,9 @@ def _export_encoders(
     schema = Schema({theirs: cameras[theirs] for theirs in names.values()}, {})
     encoders = encoders_for(schema.cameras, {names[key]: encoder for key, encoder in encoders.items()}, _name(source))
     streams, step = [_frames(source, schema, encoders, seed) for source in sources], EncoderStep(schema, encoders)
-    has_drift = step.lookout is not None
+    has_drift = step.drift_detector is not None
     model = build(step, name, describe(schema, None, has_drift, None))
-    return model, has_drift, check_encoders(model, schema, encoders, step.lookout, _joined(streams), name)
+    return model, has_drift, check_encoders(model, schema, encoders, step.drift_detector, _joined(streams), name)
 
 
 def _frames(source: Source, schema: Schema, encoders: Mapping[str, Encoder], seed: int) -> Iterator[Moment]:

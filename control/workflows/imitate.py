@@ -9,24 +9,24 @@ from msgspec.structs import replace
 
 from ...ae.device import torch_threads
 from ...ae.store import Encoders, encoders_for, load_encoders
-from ...ae.train import train_encoder
-from ...data.budget import Budget, stop_gently, stop_requested
-from ...data.cores import usable_cores
-from ...data.dataset import Dataset
+from ...ae.training.train import train_encoder
+from ...data.dataset.reader import Dataset
 from ...data.envs.actions import ActionMap
 from ...data.envs.recipe import Recipe
 from ...data.errors import LatentpilotError
-from ...data.files import OutputFolder, PathLike
 from ...data.importers.opening import open_frames
 from ...data.schema import Schema, Sensor
-from ..agent import Interface
-from ..agent_files import AGENT_FILES, save_policy, start_folder
+from ...data.system.budget import Budget, stop_gently, stop_requested
+from ...data.system.files import OutputFolder, PathLike
+from ...data.system.resources import usable_cores
+from ..agent.agent import Interface
+from ..agent.numbers import standardised
+from ..agent.policy_input import PolicyInput
+from ..agent.store import AGENT_FILES, save_policy, start_folder
+from ..config.resolve import Overrides, resolve
+from ..config.settings import Settings
 from ..learning import imitation
 from ..learning.demos import sensor_columns, watch
-from ..learning.sensors import standardised
-from ..policy_input import PolicyInput
-from ..resolve import Overrides, resolve
-from ..settings import Settings
 
 _MOST_CLASSES = 32
 

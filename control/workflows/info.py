@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ...data.errors import LatentpilotError
-from ...data.files import PathLike, current
+from ...data.system.files import PathLike, current
 
 Description = dict[str, Any]
 
@@ -58,7 +58,7 @@ def _dataset(folder: Path) -> Description:
     # Only a dataset pays for importing h5py and numpy.
     from msgspec import to_builtins
 
-    from ...data.dataset import Dataset
+    from ...data.dataset.reader import Dataset
 
     dataset = Dataset(folder)
     return {

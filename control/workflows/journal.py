@@ -7,12 +7,12 @@ from typing import Any, Literal, get_args
 
 import msgspec
 
-from ...data.budget import Budget
 from ...data.envs.recipe import TIMEOUTS
 from ...data.errors import LatentpilotError
-from ...data.files import atomic, check_file_free, locked, make_folder
-from ...data.stored import Record, dump_header, parse_header
-from ..settings import Settings
+from ...data.system.budget import Budget
+from ...data.system.files import atomic, check_file_free, locked, make_folder
+from ...data.system.stored import Record, dump_header, parse_header
+from ..config.settings import Settings
 
 Stage = Literal["start", "dataset", "encoder", "agent"]
 JOURNAL = "run.json"

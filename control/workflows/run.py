@@ -13,30 +13,27 @@ import msgspec
 
 from ...ae.device import pick_device
 from ...ae.store import Encoders
-from ...ae.train import picture_path, train_encoder
-from ...ae.trainer import training_threads
-from ...data.budget import Budget, stop_gently, stop_requested
-from ...data.collect import record
-from ...data.dataset import Dataset, is_dataset
-from ...data.envs.checks import check_start
-from ...data.envs.guard import Timing
+from ...ae.training.train import picture_path, train_encoder
+from ...ae.training.trainer import training_threads
+from ...data.checks.examine import check_start
+from ...data.dataset.reader import Dataset, is_dataset
+from ...data.dataset.record import record
+from ...data.dataset.shard import DATASET_FILES
 from ...data.envs.pool import EnvPool
 from ...data.errors import LatentpilotError
-from ...data.files import ENCODER_MARK, UNFINISHED, OutputFolder, PathLike, check_file_free
 from ...data.importers.opening import open_frames
-from ...data.shard import DATASET_FILES
-from ..agent_files import AGENT_FILES, CURVE, load_agent, resumable
-from ..learning.algorithms import choose_algorithm
-from ..learning.readiness import check_goals
-from ..learning.rounds import Origin
-from ..learning.session import TimeSplit
-from ..resolve import Overrides, resolve_after
-from ..settings import Settings
-from ..shares import ae_share, collect_share
-from ..video import check_video
+from ...data.realtime.guard import Timing
+from ...data.system.budget import Budget, stop_gently, stop_requested
+from ...data.system.files import ENCODER_MARK, UNFINISHED, OutputFolder, PathLike, check_file_free
+from ..agent.store import AGENT_FILES, CURVE, load_agent, resumable
+from ..agent.video import check_video
+from ..config.resolve import Overrides, resolve_after
+from ..config.settings import Settings
+from ..config.stage_budget import ae_share, agent_budget, collect_share
+from ..training.train import Origin, TimeSplit, check_training, train_on
 from .evaluate import evaluate_on
 from .journal import Journal, open_journal
-from .train_agent import agent_budget, resolve_for, train_on
+from .train_agent import resolve_for
 
 _ENCODER = "encoder.safetensors"
 
@@ -114,8 +111,7 @@ def run(
             OutputFolder(folder / "dataset", DATASET_FILES, force, resume)
         pick_device(device)
         pool = stack.enter_context(EnvPool(chosen.env, chosen.workers))
-        choose_algorithm(chosen, pool.actions, demos is not None)
-        check_goals(pool, chosen)
+        check_training(pool, chosen, demos is not None)
         if video is not None:
             check_video(Path(video), force or resume)
         if encoder is None:

@@ -12,24 +12,23 @@ import msgspec
 from msgspec.structs import replace
 
 from ...ae.store import encoders_for
-from ...data.budget import Budget, stop_gently, stop_requested
-from ...data.envs.checks import check_start
+from ...data.checks.examine import check_start
 from ...data.envs.pool import EnvPool
 from ...data.errors import LatentpilotError
-from ...data.files import Contents, OutputFolder, PathLike, atomic, locked, make_folder
 from ...data.importers.opening import open_frames
-from ..cluster import check_shared, cluster, need
-from ..learning.algorithms import choose_algorithm
-from ..learning.readiness import check_goals
-from ..resolve import Overrides
-from ..settings import Algo, Settings
+from ...data.system.budget import Budget, stop_gently, stop_requested
+from ...data.system.files import Contents, OutputFolder, PathLike, atomic, locked, make_folder
+from ..config.resolve import Overrides
+from ..config.settings import Algo, Settings
 from ..sweeping import tables
+from ..sweeping.cluster import check_shared, cluster, need
 from ..sweeping.config import config_for
 from ..sweeping.curves import draw_curves
 from ..sweeping.engine import Engine
 from ..sweeping.plan import PLAN, Arm, Job, Outcome, Plan, outcomes, read, write
 from ..sweeping.space import distributions, usual_space
 from ..sweeping.summary import Row, best_of, summarise
+from ..training.train import check_training
 from .run import check_sources, resolve_run
 
 # The best trials that are run again on fresh seeds, beside the settings that the search started from.
@@ -167,8 +166,7 @@ def _try_env(settings: Settings, encoder: Any, compare: Sequence[str], demos: Pa
     if "state" in compare:
         EnvPool(settings.env, 1, blind=True).close()
     with EnvPool(settings.env, 1) as pool:
-        algo = choose_algorithm(settings, pool.actions, demos is not None)
-        check_goals(pool, settings)
+        algo = check_training(pool, settings, demos is not None)
         if encoder is not None:
             encoders_for(pool.schema.cameras, encoder, settings.env.id)
         if settings.checks:

@@ -6,11 +6,11 @@ from os import PathLike as OsPathLike
 from pathlib import Path
 
 from ...ae.store import Encoders
-from ...ae.team import torchrun_team
-from ...ae.train import TrainedEncoder, train_encoder, unfinished_settings
-from ...data.files import ENCODER_MARK, PathLike, check_file_free
+from ...ae.training.distributed import torchrun_context
+from ...ae.training.train import TrainedEncoder, train_encoder, unfinished_settings
 from ...data.importers.opening import open_frames
-from ..resolve import Overrides, resolve
+from ...data.system.files import ENCODER_MARK, PathLike, check_file_free
+from ..config.resolve import Overrides, resolve
 
 
 def train_ae(
@@ -35,12 +35,12 @@ def train_ae(
     check_file_free(Path(out), force or resume, ENCODER_MARK)
     earlier = {"ae": unfinished} if resume and (unfinished := unfinished_settings(out)) else None
     sources = [datasets] if isinstance(datasets, str | OsPathLike) else datasets
-    with torchrun_team(device) as team, open_frames(*sources) as dataset:
+    with torchrun_context(device) as context, open_frames(*sources) as dataset:
         if minutes is not None and minutes > 0:
             minutes = max(minutes - (time.monotonic() - started) / 60, 1e-3)
         env = dataset.recipe.id if dataset.recipe else ""
         # An encoder that is fine-tuned keeps its own shape, whatever the preset's is.
         chosen = resolve("" if start else env, config, settings, None, earlier, ae={"steps": steps, "minutes": minutes})
         return train_encoder(
-            dataset, out, chosen.ae, start=start, seed=seed, device=device, force=force, resume=resume, team=team
+            dataset, out, chosen.ae, start=start, seed=seed, device=device, force=force, resume=resume, context=context
         )

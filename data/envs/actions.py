@@ -7,7 +7,7 @@ from gymnasium import spaces
 from numpy.typing import NDArray
 
 from ..errors import LatentpilotError
-from ..stored import Record
+from ..system.stored import Record
 from .recipe import Recipe
 
 # Simulators write "no limit" as inf, as the largest float32, or as 1e10.

@@ -10,16 +10,15 @@ import numpy as np
 from gymnasium.wrappers import TimeLimit
 from numpy.typing import NDArray
 
-from ..errors import LatentpilotError
-from ..inputs import infer_schema, state_schema
+from ..checks.declared import breaches
+from ..errors import Fault, FaultError, LatentpilotError
+from ..realtime.guard import Applied, Guard
+from ..realtime.limit import hands_off
 from ..schema import ACHIEVED, DESIRED, INFO, STATE, Observation, Schema, leaves
 from .actions import ActionMap, map_actions
-from .declared import breaches
 from .drawing import Drawing, render
-from .faults import Fault, FaultError
 from .goal_reward import GoalReward, pack_info, unpack_info
-from .guard import Applied, Guard
-from .limit import hands_off
+from .inputs import infer_schema, state_schema
 from .recipe import Recipe
 
 
@@ -57,6 +56,8 @@ class Outcome(NamedTuple):
     info: bytes | None = None
     # In real time, where the action may differ from the one that was chosen.
     applied: Applied | None = None
+    # The reward before `env.reward_cap`.
+    unshaped: float = 0.0
 
 
 class Player:
@@ -139,14 +140,14 @@ class Player:
         self._unrewarded = 0 if total > 0 else self._unrewarded + 1
         cut = 0 < recipe.patience <= self._unrewarded or 0 < recipe.cut * recipe.repeat <= self._length
         ended = terminated or truncated or (self.training and cut)
-        total = min(total, recipe.reward_cap) if self.training and recipe.reward_cap else total
+        shaped = min(total, recipe.reward_cap) if self.training and recipe.reward_cap else total
         packed = pack_info(info) if self.with_info else None
         applied = self._guard.take_applied() if self._guard else None
         if not ended:
-            return Outcome(total, steps, info=packed, applied=applied)
+            return Outcome(shaped, steps, info=packed, applied=applied, unshaped=total)
         success = bool(info["is_success"]) if "is_success" in info else None
         terminal = bool(terminated) and not (self.training and recipe.endless)
-        return Outcome(total, steps, terminal, Episode(self._return, self._length, success), packed, applied)
+        return Outcome(shaped, steps, terminal, Episode(self._return, self._length, success), packed, applied, total)
 
     def observe(self) -> Observation:
         """The agent's inputs. Behind a rendered frame, the env's state is among them only if it was asked for."""

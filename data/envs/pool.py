@@ -19,13 +19,12 @@ import numpy as np
 import psutil
 from numpy.typing import NDArray
 
-from ..budget import stop_requested
-from ..cores import default_workers
-from ..errors import LatentpilotError
+from ..errors import Fault, FaultError, LatentpilotError
+from ..realtime.guard import Timing, stall_seconds
+from ..realtime.limit import check_realtime, hands_off
 from ..schema import Observation
-from .faults import Fault, FaultError
-from .guard import Timing, stall_seconds
-from .limit import check_realtime, hands_off
+from ..system.budget import stop_requested
+from ..system.resources import default_workers
 from .make import registered_spec
 from .player import Description, Outcome
 from .recipe import Recipe

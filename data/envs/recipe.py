@@ -3,7 +3,7 @@
 from typing import Any, Literal
 
 from ..spec import Layout
-from ..stored import Count, Natural, NonNegative, Positive, Record
+from ..system.stored import Count, Natural, NonNegative, Positive, Record
 
 # They only say when to give up, so a resumed run may change them.
 TIMEOUTS = "timeout", "stall_seconds", "frozen_seconds"

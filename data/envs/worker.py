@@ -17,11 +17,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..cores import keep_freed_memory
-from ..errors import LatentpilotError
+from ..errors import Fault, FaultError, LatentpilotError
+from ..realtime.guard import Guard
 from ..schema import Observation, Schema
-from .faults import Fault, FaultError
-from .guard import Guard
+from ..system.resources import keep_freed_memory
 from .make import allow_headless, make_env
 from .player import Outcome, Player
 from .recipe import Recipe
@@ -106,9 +105,9 @@ class Server:
         return reply
 
     def start_wandering(self, seed: int, most: int) -> Any:
-        from .takes import Wanderer
+        from .rows import RandomCollector
 
-        self._wanderer = Wanderer(self, seed)
+        self._wanderer = RandomCollector(self, seed)
         return self.wander(most)
 
     def wander(self, most: int) -> Any:

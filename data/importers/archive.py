@@ -12,8 +12,8 @@ from contextlib import closing, contextmanager
 from pathlib import Path, PureWindowsPath
 from typing import IO
 
-from ..budget import stop_requested
 from ..errors import LatentpilotError
+from ..system.budget import stop_requested
 from .listing import MAX_DEPTH
 
 ENDINGS = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")

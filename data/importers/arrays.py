@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from ..dataset.shard import check_frame_size
 from ..errors import LatentpilotError
-from ..shard import check_frame_size
 from ..spec import Layout, infer_spec
 from .recording import Moment, Picture, lost
 

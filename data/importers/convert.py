@@ -12,13 +12,13 @@ from pathlib import Path
 
 from PIL import Image
 
-from ..budget import stop_gently, stop_requested
-from ..cores import keep_freed_memory
-from ..draft import Row, commit_draft, drafting_in, new_recording, shard_path
+from ..dataset.shard import DATASET_FILES, MAX_SIDE, SHARDS, UNFINISHED, Deflater, ShardHeader
+from ..dataset.shard_writer import Row, commit_draft, drafting_in, new_recording, shard_path
 from ..errors import LatentpilotError
-from ..files import OutputFolder, PathLike, temporary_name
-from ..progress import Progress
-from ..shard import DATASET_FILES, MAX_SIDE, SHARDS, UNFINISHED, Deflater, ShardHeader
+from ..system.budget import stop_gently, stop_requested
+from ..system.files import OutputFolder, PathLike, temporary_name
+from ..system.progress import Progress
+from ..system.resources import keep_freed_memory
 from .drafts import Drafted, Drafts, write_drafts
 from .formats import open_recording
 from .recording import Entry, Moment, Recording, Skipped

@@ -7,8 +7,8 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import NamedTuple
 
-from ..budget import stop_requested
-from ..cores import usable_cores
+from ..system.budget import stop_requested
+from ..system.resources import usable_cores
 from .filling import Filled, fill
 from .recording import Entry, Moment, Recording, Skipped
 from .uniform import Frames, Uniform

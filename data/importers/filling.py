@@ -7,10 +7,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from ..cores import keep_freed_memory
-from ..draft import Draft
+from ..dataset.shard_writer import Draft
 from ..errors import LatentpilotError
 from ..spec import FrameSpec
+from ..system.resources import keep_freed_memory
 from .recording import Skipped
 from .uniform import Frames
 

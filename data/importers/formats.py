@@ -5,9 +5,9 @@ from contextlib import contextmanager, nullcontext
 from fnmatch import filter as matching
 from pathlib import Path
 
+from ..dataset.shard import SHARDS
 from ..errors import LatentpilotError
-from ..progress import say
-from ..shard import SHARDS
+from ..system.progress import say
 from . import archive, npz, pixels, robomimic, video
 from .image_folder import read_image_folder
 from .lerobot import read_lerobot

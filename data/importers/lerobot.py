@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ..errors import LatentpilotError, import_extra
-from ..progress import say
 from ..spec import Layout
+from ..system.progress import say
 from .arrays import frame_layout, held, joined, no_frames
 from .listing import Listing
 from .pixels import decode_image

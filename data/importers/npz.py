@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import LatentpilotError
-from ..progress import say
 from ..schema import IMAGE
+from ..system.progress import say
 from .arrays import Camera, Decode, check_column, frame_layout, held, is_numeric, moments, no_frames
 from .listing import Listing
 from .recording import Entry, Recording, Skipped

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
-from ..dataset import Dataset, is_dataset
-from ..files import PathLike
-from ..progress import say
+from ..dataset.reader import Dataset, is_dataset
+from ..system.files import PathLike
+from ..system.progress import say
 
 _NAMED = 5
 

@@ -6,8 +6,8 @@ from collections.abc import Hashable, Iterable, Iterator
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ..draft import Row
-from ..progress import say
+from ..dataset.shard_writer import Row
+from ..system.progress import say
 from .drafts import Drafted
 from .recording import Entry, Moment, Skipped
 

@@ -17,8 +17,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ..errors import LatentpilotError
-from ..progress import say
 from ..schema import IMAGE
+from ..system.progress import say
 from .listing import Listing
 from .pixels import decode_image
 from .recording import Entry, Moment, Picture, Recording, Skipped

@@ -7,8 +7,8 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
+from ..dataset.shard import check_frame_size
 from ..errors import LatentpilotError
-from ..shard import check_frame_size
 from ..spec import FrameSpec, Layout, infer_spec
 from .pixels import TooLarge, resize
 from .recording import Picture, Pictures, Skipped

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..cores import usable_cores
+from ..dataset.shard import MAX_SIDE, check_frame_size
 from ..errors import import_extra
 from ..schema import IMAGE
-from ..shard import MAX_SIDE, check_frame_size
+from ..system.resources import usable_cores
 from .listing import Listing
 from .recording import Entry, Moment, Picture, Recording, Skipped, lost
 

@@ -3,10 +3,10 @@ import pytest
 import torch
 
 from latentpilot.ae import AeSettings, load_encoder, load_encoders, train_encoder
-from latentpilot.ae.channels import settle
-from latentpilot.ae.corrupt import CORRUPTIONS, Corrupt
-from latentpilot.ae.losses import denoising_loss
-from latentpilot.ae.prepare import Prepare, as_tensor
+from latentpilot.ae.preprocess import Prepare, as_tensor
+from latentpilot.ae.training.channels import settle
+from latentpilot.ae.training.corrupt import CORRUPTIONS, Corrupt
+from latentpilot.ae.training.objectives import denoising_loss
 from latentpilot.data import Dataset, DatasetWriter, LatentpilotError
 from latentpilot.data.envs.examples.reach import spot
 from latentpilot.data.spec import infer_spec
@@ -101,7 +101,7 @@ def test_an_object_in_front_of_no_reading_is_kept(tmp_path):
 
 
 def test_light_leaves_depth_alone_and_depth_leaves_colour_alone(monkeypatch):
-    monkeypatch.setattr("latentpilot.ae.corrupt.CORRUPTIONS", [entry for entry in CORRUPTIONS if entry[2]])
+    monkeypatch.setattr("latentpilot.ae.training.corrupt.CORRUPTIONS", [entry for entry in CORRUPTIONS if entry[2]])
     images, results = torch.rand(16, 4, 16, 16), []
     for depth in (images[:, 3].clone(), torch.ones(16, 16, 16)):
         torch.manual_seed(0)

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from latentpilot.ae.corrupt import CORRUPTIONS, Corrupt, warp
+from latentpilot.ae.training.corrupt import CORRUPTIONS, Corrupt, warp
 
 
 @pytest.mark.parametrize("change", [corruption for corruption, _, _ in CORRUPTIONS] + [warp])

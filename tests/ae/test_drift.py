@@ -6,9 +6,9 @@ from latentpilot import ae
 from latentpilot.ae.drift import Drift
 from latentpilot.ae.encoder import Encoder
 from latentpilot.data import Dataset, LatentpilotError
+from latentpilot.data.dataset.writer import DatasetWriter
 from latentpilot.data.envs.examples import Reach
 from latentpilot.data.spec import infer_spec
-from latentpilot.data.writer import DatasetWriter
 
 pytestmark = pytest.mark.usefixtures("one_thread")
 SPEC = infer_spec((32, 32, 3), "uint8")

@@ -27,7 +27,7 @@ from latentpilot.ae.outside.onnx_graph import OnnxGraph
 from latentpilot.ae.outside.standardise import standardise
 from latentpilot.ae.store import encoders_for
 from latentpilot.data import Dataset, EnvPool, LatentpilotError, Recipe
-from latentpilot.data.budget import Budget
+from latentpilot.data.system.budget import Budget
 
 RGB = spaces.Box(0, 255, (40, 48, 3), np.uint8)
 QUICK = {"workers": 1, "agent.evaluations": 1, "agent.eval_episodes": 1}

@@ -10,11 +10,11 @@ from safetensors.torch import save_file
 
 from latentpilot import control
 from latentpilot.ae import AeSettings, load_encoder, train_encoder
-from latentpilot.ae.corrupt import Corrupt
-from latentpilot.ae.feed import hold_out
 from latentpilot.ae.inspection.lighting import LIGHTS
 from latentpilot.ae.inspection.probe import probe
-from latentpilot.ae.prepare import as_tensor
+from latentpilot.ae.preprocess import as_tensor
+from latentpilot.ae.training.corrupt import Corrupt
+from latentpilot.ae.training.loader import hold_out
 from latentpilot.data import Dataset, DatasetWriter, LatentpilotError, import_frames
 from latentpilot.data.envs.examples import Reach
 from latentpilot.data.spec import infer_spec

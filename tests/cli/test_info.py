@@ -13,7 +13,7 @@ from latentpilot import ae, control
 from latentpilot.ae import store
 from latentpilot.ae.device import torch_threads
 from latentpilot.cli.commands import app
-from latentpilot.control import agent_files
+from latentpilot.control.agent import store as agent_files
 from latentpilot.control.workflows.info import VERSIONS
 from latentpilot.data import Dataset, LatentpilotError
 

@@ -12,9 +12,9 @@ from toy_envs import Echo, Signs
 
 from latentpilot import control
 from latentpilot.ae import load_encoder
+from latentpilot.control.config.resolve import resolve
 from latentpilot.control.learning.algorithms import build_model, choose_algorithm, greedy_policy
 from latentpilot.control.learning.fast import FastDDPG, FastDQN, FastTD3
-from latentpilot.control.resolve import resolve
 from latentpilot.data import LatentpilotError, Recipe
 from latentpilot.data.envs.actions import map_actions
 

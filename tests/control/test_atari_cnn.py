@@ -15,7 +15,7 @@ from stable_baselines3.common.vec_env import VecFrameStack
 
 from latentpilot import control
 from latentpilot.ae import load_encoder
-from latentpilot.control.resolve import resolve
+from latentpilot.control.config.resolve import resolve
 from latentpilot.data import make_env
 
 PONG = "PongNoFrameskip-v4"

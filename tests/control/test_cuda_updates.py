@@ -60,7 +60,7 @@ def test_sac_graph_equals_eager_calls(layer_norm, monkeypatch):
         return make(FastSAC, layer_norm=layer_norm, learning_rate=lambda left: 3e-3 * left).learn(800)
 
     graphed = learn()
-    monkeypatch.setattr("latentpilot.ae.graph._EAGER_CALLS", float("inf"))
+    monkeypatch.setattr("latentpilot.ae.device._EAGER_CALLS", float("inf"))
     eager = learn()
     assert graphed._learner.update._graphs and not eager._learner.update._graphs
     torch.testing.assert_close(graphed.policy.state_dict(), eager.policy.state_dict(), rtol=0, atol=0)

@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 from latentpilot import control
 from latentpilot.cli.commands import app
 from latentpilot.data import Dataset
-from latentpilot.data.envs.checks import check_start, examine
+from latentpilot.data.checks.examine import check_start, examine
 from latentpilot.data.envs.pool import EnvPool
 from latentpilot.data.envs.recipe import Recipe
 from latentpilot.data.errors import LatentpilotError

@@ -19,20 +19,19 @@ from typer.testing import CliRunner
 from latentpilot import ae, control
 from latentpilot.ae.encoder import Encoder, EncoderInfo, Statistics
 from latentpilot.ae.models import Architecture, Autoencoder
-from latentpilot.ae.prepare import Prepare
+from latentpilot.ae.preprocess import Prepare
 from latentpilot.cli.commands import app
-from latentpilot.control.agent import Agent, Interface
-from latentpilot.control.agent_files import save_policy, start_folder
+from latentpilot.control.agent.agent import Agent, Interface
+from latentpilot.control.agent.policy import OnnxPolicy, Policy
+from latentpilot.control.agent.policy_input import PolicyInput
+from latentpilot.control.agent.store import save_policy, start_folder
+from latentpilot.control.config.resolve import resolve
 from latentpilot.control.exporting.resize import PortableResize
 from latentpilot.control.learning.algorithms import build_model, greedy_policy
-from latentpilot.control.policy import Policy
-from latentpilot.control.policy_input import PolicyInput
-from latentpilot.control.quick_policy import QuickPolicy
-from latentpilot.control.resolve import resolve
 from latentpilot.data import Dataset, LatentpilotError, Recipe, make_env
+from latentpilot.data.dataset.writer import DatasetWriter
 from latentpilot.data.envs.player import Player
 from latentpilot.data.spec import infer_spec
-from latentpilot.data.writer import DatasetWriter
 
 pytestmark = pytest.mark.usefixtures("one_thread")
 ROOT = Path(__file__).parents[2]
@@ -223,7 +222,7 @@ def test_a_quick_policy_follows_its_weights(recurrent):
     torch.manual_seed(0)
     lstm = (torch.randn(16, 8), torch.randn(16)) if recurrent else None
     policy = Policy([(torch.randn(2, 4), torch.zeros(2))], "relu", "tanh", [], lstm)
-    quick, inputs, memory = QuickPolicy(policy), torch.randn(1, 4), policy.initial_memory(1).normal_()
+    quick, inputs, memory = OnnxPolicy(policy), torch.randn(1, 4), policy.initial_memory(1).normal_()
     for _ in range(2):
         torch.testing.assert_close(quick(inputs, memory), policy(inputs, memory))
         policy.layers[0][0].neg_()

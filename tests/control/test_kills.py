@@ -13,7 +13,7 @@ from latentpilot import control
 from latentpilot.ae import load_encoder
 from latentpilot.ae.snapshot import load_snapshot
 from latentpilot.data import Dataset
-from latentpilot.data.dataset import is_dataset
+from latentpilot.data.dataset.reader import is_dataset
 
 KILLS = int(os.environ.get("LATENTPILOT_KILLS", 8)) // len(COMMANDS)
 # Resumed in the same folder, before the next folder starts from nothing.

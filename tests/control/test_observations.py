@@ -16,13 +16,13 @@ from latentpilot import control
 from latentpilot.ae.encoder import Encoder, EncoderInfo, Statistics
 from latentpilot.ae.models import Architecture, Autoencoder
 from latentpilot.control import Agent, VecEncode
-from latentpilot.control.agent import Interface
-from latentpilot.control.policy import Policy
+from latentpilot.control.agent.agent import Interface
+from latentpilot.control.agent.policy import Policy
 from latentpilot.data import FlatKeys, LatentpilotError, Recipe, make_env
 from latentpilot.data.envs.actions import map_actions
 from latentpilot.data.envs.examples.cameras import TwoCameraReach
+from latentpilot.data.envs.inputs import infer_schema
 from latentpilot.data.envs.player import Player
-from latentpilot.data.inputs import infer_schema
 from latentpilot.data.schema import leaves
 
 pytestmark = pytest.mark.usefixtures("one_thread")

@@ -3,8 +3,8 @@ import pytest
 from latentpilot.control.learning.pace import Pace
 from latentpilot.control.pool_env import PoolVecEnv
 from latentpilot.data import EnvPool, Recipe
-from latentpilot.data.budget import Budget
 from latentpilot.data.envs.player import Episode
+from latentpilot.data.system.budget import Budget
 
 
 @pytest.mark.parametrize("episodes", [1, 2])

@@ -13,14 +13,14 @@ from toy_envs import Signs
 from latentpilot import control
 from latentpilot.ae import load_encoder
 from latentpilot.ae.snapshot import load_snapshot, save_snapshot
-from latentpilot.ae.trainer import Trainer
+from latentpilot.ae.training.trainer import Trainer
+from latentpilot.control.config.resolve import resolve
 from latentpilot.control.learning import session
 from latentpilot.control.learning.algorithms import build_model, end_episodes
 from latentpilot.control.learning.checkpoint import model_state, restore_model
 from latentpilot.control.learning.hindsight import Hindsight
-from latentpilot.control.resolve import resolve
 from latentpilot.data import Dataset, LatentpilotError
-from latentpilot.data.files import locked
+from latentpilot.data.system.files import locked
 
 pytestmark = pytest.mark.usefixtures("one_thread")
 ENV = "latentpilot/Reach-v0"
@@ -172,7 +172,7 @@ def test_two_commands_cannot_write_one_agent(tmp_path, given):
 
 
 def test_needs_beyond_memory_or_disk_are_refused_at_once(tmp_path, given, monkeypatch):
-    monkeypatch.setattr("latentpilot.data.resources.free_memory", lambda: 10**8)
+    monkeypatch.setattr("latentpilot.data.system.resources.free_memory", lambda: 10**8)
     with pytest.raises(LatentpilotError, match=r"of memory.*sac\.buffer_size"):
         control.train_agent(ENV, given / "e", tmp_path / "agent", steps=10**7, settings=QUICK)
     with pytest.raises(LatentpilotError, match=r"Recording .* frames needs .* GB"):

@@ -12,13 +12,13 @@ from stable_baselines3.common.vec_env import DummyVecEnv
 from latentpilot import control
 from latentpilot.ae import load_encoder
 from latentpilot.ae.snapshot import load_snapshot
+from latentpilot.control.config.resolve import resolve
 from latentpilot.control.learning import session
 from latentpilot.control.learning.algorithms import build_model, greedy_policy
 from latentpilot.control.learning.demos import watch
 from latentpilot.control.learning.off_policy import OffPolicy
 from latentpilot.control.learning.rounds import Rounds
 from latentpilot.control.learning.transplant import transplant
-from latentpilot.control.resolve import resolve
 from latentpilot.control.tape import Tape
 from latentpilot.data import Dataset, Recipe
 from latentpilot.data.envs.actions import map_actions

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from latentpilot.control import resolve as resolve_module
-from latentpilot.control.resolve import resolve, setting_names
+from latentpilot.control.config import resolve as resolve_module
+from latentpilot.control.config.resolve import resolve, setting_names
 from latentpilot.data import LatentpilotError, Recipe
 
 
@@ -25,7 +25,7 @@ def test_a_preset_can_be_turned_off():
 
 
 def test_every_preset_is_valid_and_cartpole_has_none():
-    for pattern in tomllib.loads(Path(resolve_module.__file__).with_name("presets.toml").read_text()):
+    for pattern in tomllib.loads((Path(resolve_module.__file__).parents[1] / "presets.toml").read_text()):
         assert resolve(pattern) != resolve(pattern, overrides={"preset": False})
     assert resolve("CartPole-v1").env == Recipe("CartPole-v1")
 

@@ -8,7 +8,7 @@ import pytest
 from msgspec.structs import replace
 
 from latentpilot import control
-from latentpilot.control.resolve import resolve
+from latentpilot.control.config.resolve import resolve
 from latentpilot.control.sweeping import tables
 from latentpilot.control.sweeping.config import config_for
 from latentpilot.control.sweeping.job import run_job

@@ -12,9 +12,9 @@ from gymnasium import spaces
 from latentpilot.data import Dataset, EnvPool, LatentpilotError, Recipe, record
 from latentpilot.data.envs.actions import map_actions
 from latentpilot.data.envs.examples import Reach
+from latentpilot.data.envs.explore import Explorer
 from latentpilot.data.envs.make import make_env
 from latentpilot.data.envs.player import Player
-from latentpilot.data.explore import Explorer
 
 
 def collect(recipe, out, frames, workers=1, **options):

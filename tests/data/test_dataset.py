@@ -11,9 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from latentpilot.data import Dataset, DatasetWriter, LatentpilotError
-from latentpilot.data.files import OutputFolder
-from latentpilot.data.shard import DATASET_FILES
+from latentpilot.data.dataset.shard import DATASET_FILES
 from latentpilot.data.spec import infer_spec
+from latentpilot.data.system.files import OutputFolder
 
 
 def write(folder, count=6, shape=(16, 20, 3)):

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from latentpilot.data import Dataset, DatasetWriter, LatentpilotError
-from latentpilot.data.files import WRITER, OutputFolder, atomic, check_file_free
-from latentpilot.data.shard import DATASET_FILES
+from latentpilot.data.dataset.shard import DATASET_FILES
 from latentpilot.data.spec import infer_spec
+from latentpilot.data.system.files import WRITER, OutputFolder, atomic, check_file_free
 
 
 def write_frames(folder, value, shards=2):

@@ -15,7 +15,7 @@ from PIL import Image, ImageOps
 
 from latentpilot.data import Dataset, LatentpilotError, import_frames, open_frames
 from latentpilot.data.importers import archive, drafts
-from latentpilot.data.progress import Progress
+from latentpilot.data.system.progress import Progress
 
 INPUTS = {"cam/image_array": "image_array", "user/angle": "float", "user/throttle": "float", "user/mode": "str"}
 

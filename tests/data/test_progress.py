@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from latentpilot.data import progress
+from latentpilot.data.system import progress
 
 
 @pytest.mark.parametrize(("before", "left"), [(0, "9:00"), (0.7, "2:00")])

@@ -9,11 +9,11 @@ import pytest
 from real_envs import MAX_CHANGE, NEUTRAL, PATIENCE, Robot, until
 
 from latentpilot.data import Dataset, EnvPool, LatentpilotError, Recipe, record
+from latentpilot.data.checks.examine import check_start
 from latentpilot.data.envs.actions import map_actions
-from latentpilot.data.envs.checks import check_start
 from latentpilot.data.envs.examples.puck import Puck
-from latentpilot.data.envs.limit import Limit
-from latentpilot.data.explore import explorer_for
+from latentpilot.data.envs.explore import explorer_for
+from latentpilot.data.realtime.limit import Limit
 
 FULL = np.ones(2, np.float32)
 PEDALS = gym.spaces.Box(np.float32([-1, 0, 0]), np.float32([1, 1, 1]))

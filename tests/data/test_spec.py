@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from latentpilot.data import LatentpilotError, Recipe
 from latentpilot.data.envs.actions import map_actions
-from latentpilot.data.inputs import infer_schema
+from latentpilot.data.envs.inputs import infer_schema
 from latentpilot.data.spec import infer_spec
 
 sides = st.integers(17, 60)

@@ -1,0 +1,1 @@
+"""A trained agent: its policy, its folder, and playing it."""

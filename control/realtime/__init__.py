@@ -1,0 +1,1 @@
+"""Driving one real env, by a policy or from the keyboard."""

@@ -1,0 +1,1 @@
+"""What learners learn from: transitions, and the frames behind them."""

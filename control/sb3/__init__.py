@@ -1,0 +1,1 @@
+"""What users put into their own Stable-Baselines3 scripts."""

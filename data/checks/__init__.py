@@ -1,0 +1,1 @@
+"""Trying an env, and naming its faults."""

@@ -1,0 +1,1 @@
+"""Datasets on disk: recording, writing and reading them."""

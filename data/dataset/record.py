@@ -1,0 +1,130 @@
+"""Records what actors see in a pool of envs."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from ..envs.explore import Actor, explorer_for
+from ..envs.pool import EnvPool, env_seeds
+from ..envs.rows import Take, takes
+from ..errors import LatentpilotError
+from ..realtime.guard import Timing
+from ..system.budget import Budget, stop_gently, stop_requested
+from ..system.files import OutputFolder, PathLike
+from ..system.progress import Progress
+from ..system.resources import check_disk
+from .reader import Dataset
+from .shard import DATASET_FILES, Deflater
+from .writer import DatasetWriter
+
+
+@dataclass(frozen=True)
+class Collected:
+    """`frames` and `episodes` count what this call added."""
+
+    dataset: Path
+    frames: int
+    episodes: int
+    env_steps: int
+    seconds: float
+    interrupted: bool
+    timing: Timing | None = None
+
+
+class Tally(NamedTuple):
+    frames: int
+    episodes: int
+    env_steps: int
+
+
+# Takes the folder, a budget whose steps are frames, and a seed.
+Filler = Callable[[Path, Budget, int], Tally]
+
+
+@stop_gently()
+def record(
+    pool: EnvPool,
+    out: PathLike,
+    frames: int,
+    *,
+    actors: Sequence[Actor] | None = None,
+    seconds: float | None = None,
+    seed: int = 0,
+    append: bool = False,
+    force: bool = False,
+    until: Callable[[], bool] = bool,
+) -> Collected:
+    """Record `frames` frames, unless `seconds` or `until` end it. Without `actors`, one per worker, it explores."""
+    filler = partial(fill, pool, actors=actors, until=until)
+    return record_with(filler, pool, out, Budget(frames, seconds), seed, append, force)
+
+
+def record_with(
+    filler: Filler, pool: EnvPool, out: PathLike, budget: Budget, seed: int, append: bool, force: bool
+) -> Collected:
+    """Have `filler` write into the dataset `out`, which must suit `pool`'s env."""
+    if append:
+        DATASET_FILES.settle(Path(out))
+        earlier = Dataset(out)
+        if earlier.recipe and earlier.recipe.id != pool.recipe.id:
+            raise LatentpilotError(
+                f"{out} was recorded in {earlier.recipe.id}, not {pool.recipe.id}. Record into another folder; "
+                "train-ae takes several."
+            )
+        earlier.check_cameras(pool.schema.cameras, pool.recipe.id)
+        # Otherwise the same seed would record the same episodes again.
+        folder, tally = Path(out), filler(Path(out), budget, seed + (len(earlier) << 32))
+    else:
+        with OutputFolder(out, DATASET_FILES, force) as output:
+            tally = filler(output.path, budget, seed)
+        folder = output.path
+    return Collected(folder, *tally, budget.elapsed, stop_requested(), pool.timing)
+
+
+def fill(
+    pool: EnvPool,
+    folder: Path,
+    budget: Budget,
+    seed: int,
+    actors: Sequence[Actor] | None = None,
+    until: Callable[[], bool] = bool,
+) -> Tally:
+    """Add to a folder, which others may be adding to as well. `budget` counts frames."""
+    steps_before, seeds, cameras = pool.env_steps, env_seeds(seed, "collect", len(pool)), pool.schema.cameras
+    if actors is None and not pool.recipe.realtime:
+        source = _wandering(pool, seeds, int(budget.steps))
+    else:
+        source = takes(pool, seeds, actors or [explorer_for(pool.actions, pool.recipe, seeds[0] + 1)])
+    with DatasetWriter(folder, cameras, pool.recipe, pool.schema, pool.actions) as writer, Progress("collect") as bar:
+        for batch in source:
+            if batch and not writer.frames and math.isinf(budget.seconds):
+                size = sum(len(x if isinstance(x, bytes) else Deflater()(x)) for x in batch[0].frames.values())
+                check_disk(folder, size * budget.steps, f"Recording {budget.steps:,} frames", "Record fewer.")
+            for take in batch[: int(budget.steps) - writer.frames]:
+                writer.add(*take)
+            bar.update(budget.used(writer.frames), f"{writer.frames:,} frames, {writer.episodes:,} episodes")
+            # However little time there is, an encoder needs one frame to learn from and one to check on.
+            if writer.frames >= min(2, budget.steps) and (budget.over(writer.frames) or until()):
+                break
+        pool.rest()
+        pool.drain()
+    return Tally(writer.frames, writer.episodes, pool.env_steps - steps_before)
+
+
+def _wandering(pool: EnvPool, seeds: Sequence[int], frames: int) -> Iterator[list[Take]]:
+    """Each worker explores for an equal share of the frames, so that a seed repeats though none waits for another."""
+    shares = {index: (frames + len(pool) - 1 - index) // len(pool) for index in range(min(frames, len(pool)))}
+    for index, share in shares.items():
+        pool.ask(index, "start_wandering", seeds[index], share)
+    while shares:
+        for index in pool.ready(shares):
+            batch, steps = pool.answer(index)
+            pool.env_steps += steps
+            pool.episodes += sum("action" not in take.values for take in batch)
+            if left := shares.pop(index) - len(batch):
+                shares[index] = left
+                pool.ask(index, "wander", left)
+            yield [take._replace(episode=take.episode * len(pool) + index) for take in batch]

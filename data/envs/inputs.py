@@ -1,0 +1,101 @@
+"""Chooses an agent's inputs among all that an env offers."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from numpy.typing import NDArray
+
+from ..errors import LatentpilotError
+from ..schema import ACHIEVED, DESIRED, GOALS, IMAGE, INFO, RENDER, STATE, Schema, Sensor, leaves
+from ..spec import FrameSpec, infer_spec
+from .recipe import Recipe
+
+Part = FrameSpec | Sensor
+
+
+def infer_schema(
+    space: spaces.Space[Any],
+    recipe: Recipe | None = None,
+    sample_info: Callable[[], Mapping[str, Any]] = dict,
+    sample_frame: Callable[[], NDArray[Any] | None] = lambda: None,
+) -> Schema:
+    """Sort what the recipe asks for into cameras and sensors. Parts that are not arrays, such as text, are left out.
+
+    With no camera among them, the env's own are added, or else its rendered frame, which hides all that is not named.
+    """
+    recipe = recipe or Recipe("The env")
+    own = {key: part for key, leaf in leaves(space, IMAGE) if (part := _declared(leaf, recipe))}
+    if isinstance(own.get(IMAGE), Sensor) and not isinstance(space, spaces.Dict):
+        own = {STATE: own[IMAGE]}
+    offered = dict(own)
+    if any(name.startswith(INFO) for name in recipe.observe):
+        values = leaves({"info": sample_info()}, "")
+        offered |= {key: part for key, value in values if (part := _seen(value, recipe))}
+    for name in (*recipe.observe, *recipe.ignore):
+        if name != RENDER and not any(_under(key, [name]) for key in offered):
+            raise LatentpilotError(f'{recipe.id} has no input "{name}". It offers {", ".join([*offered, RENDER])}.')
+
+    kept = {key: part for key, part in offered.items() if not _under(key, recipe.ignore)}
+    cameras = {key: part for key, part in kept.items() if key in own and isinstance(part, FrameSpec)}
+    chosen = {key: part for key, part in kept.items() if _under(key, recipe.observe)}
+    rendered = RENDER in recipe.observe and RENDER not in own
+    if not rendered and not any(isinstance(part, FrameSpec) for part in chosen.values()):
+        chosen = cameras | chosen if recipe.observe or not cameras else kept
+        rendered = not cameras
+    if rendered:
+        frame = sample_frame()
+        spec = None if frame is None else infer_spec(frame.shape, frame.dtype, recipe.layout)
+        if spec is None:
+            return Schema({}, {})
+        chosen = {RENDER if IMAGE in own else IMAGE: spec} | chosen
+    return Schema(
+        {key: part for key, part in chosen.items() if isinstance(part, FrameSpec)},
+        {key: part for key, part in chosen.items() if isinstance(part, Sensor)},
+        rendered,
+        goals=_has_goals(chosen),
+    )
+
+
+def state_schema(space: spaces.Space[Any], recipe: Recipe) -> Schema:
+    """The state that a rendered frame would hide, with no camera at all."""
+    own = {key: part for key, leaf in leaves(space, STATE) if (part := _declared(leaf, recipe))}
+    sensors = {key: part for key, part in own.items() if isinstance(part, Sensor) and not _under(key, recipe.ignore)}
+    if not sensors or any(isinstance(part, FrameSpec) for part in own.values()):
+        raise LatentpilotError(f"{recipe.id} has no state apart from its images. Leave state out of --compare.")
+    return Schema({}, sensors, goals=_has_goals(sensors))
+
+
+def _has_goals(parts: Mapping[str, Part]) -> bool:
+    return all(key in parts for key in GOALS) and _alike(parts[ACHIEVED], parts[DESIRED])
+
+
+def _under(key: str, names: Iterable[str]) -> bool:
+    return any(key == name or key.startswith(f"{name}/") for name in names)
+
+
+def _declared(space: spaces.Space[Any], recipe: Recipe) -> Part | None:
+    if isinstance(space, spaces.Box) and (spec := infer_spec(space.shape, space.dtype, recipe.layout)):
+        return spec
+    if isinstance(space, spaces.Discrete):
+        return Sensor(int(space.n), int(space.start))
+    if isinstance(space, spaces.Box | spaces.MultiBinary | spaces.MultiDiscrete):
+        return Sensor(int(np.prod(space.shape)))
+    return None
+
+
+def _seen(value: Any, recipe: Recipe) -> Part | None:
+    try:
+        array = np.asarray(value)
+    except ValueError:
+        return None
+    if array.dtype.kind not in "biuf":
+        return None
+    return infer_spec(array.shape, array.dtype, recipe.layout) or Sensor(array.size)
+
+
+def _alike(first: Part, second: Part) -> bool:
+    return (
+        first.same_frames(second) if isinstance(first, FrameSpec) and isinstance(second, FrameSpec) else first == second
+    )

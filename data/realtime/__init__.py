@@ -1,0 +1,1 @@
+"""Keeping one real env safe: its clock, its limits and its neutral action."""

@@ -1,0 +1,1 @@
+"""Files, budgets, progress and the machine's resources."""
