@@ -24,9 +24,9 @@ from torch import nn
 from latentpilot import control
 from latentpilot.ae import inspect_encoder, load_encoder, module_encoder, save_encoders
 from latentpilot.ae.outside.onnx_graph import OnnxGraph
-from latentpilot.ae.outside.standardise import standardise
+from latentpilot.ae.outside.standardise import standardise, standardise_on
 from latentpilot.ae.store import encoders_for
-from latentpilot.data import Dataset, EnvPool, LatentpilotError, Recipe
+from latentpilot.data import Dataset, DatasetWriter, EnvPool, LatentpilotError, Recipe
 from latentpilot.data.system.budget import Budget
 
 RGB = spaces.Box(0, 255, (40, 48, 3), np.uint8)
@@ -346,6 +346,20 @@ def test_cameras_that_share_a_network_share_its_statistics(tmp_path):
         assert pool.env_steps == 50
     np.testing.assert_array_equal(first.encode(frames), second.encode(frames))
     assert not np.allclose(first.encode(frames), given["a"].encode(frames))
+
+
+def test_a_dataset_standardises_features_too(tmp_path):
+    # Each episode is one still picture, so any motion would come from a pair that spans two episodes.
+    frames = noise(300, 32, 32, 3).repeat(5, 0)
+    given = module_encoder(nn.Sequential(nn.AvgPool2d(16), nn.Flatten()), frames[0])
+    with DatasetWriter(tmp_path, {"front": given.spec}) as writer:
+        for index, frame in enumerate(frames):
+            writer.add(index // 5, {"front": frame})
+    measured = standardise_on({"image": given}, Dataset(tmp_path), {"image": "front"})["image"]
+    latents = measured.encode(frames)
+    assert abs(latents.mean(0)).max() < 0.1 and abs(latents.std(0) - 1).max() < 0.1
+    assert set(measured.info.statistics.motion) == {1}
+    assert standardise_on({"image": measured}, Dataset(tmp_path), {"image": "front"})["image"] is measured
 
 
 def test_doctor_judges_an_outside_encoder_by_its_features(reach):
