@@ -1,4 +1,4 @@
-"""The pictures of CarRacing in the docs, from the run of `records.py carracing-15 --seeds 1`.
+"""The pictures of CarRacing in the docs, from the run of `records.py carracing-15 --seeds 1` on this code.
 
 `plot` first gives SB3's CnnPolicy the same preset, seed and minutes, for which it needs the machine to itself.
 """
@@ -15,6 +15,7 @@ from commands import FRESH_SEED
 from matplotlib.figure import Figure
 from PIL import Image
 from records import ROWS, folder_of, measure
+from saved import folder_for_this_code, saved
 
 from latentpilot.control import load_agent
 from latentpilot.control.agent.play import play
@@ -35,29 +36,27 @@ def curve(folder, column, earlier_seconds):
     return (seconds + earlier_seconds) / 60, values
 
 
-def cnn(folder, minutes):
-    if not (path := folder / "score.json").exists():
-        folder.mkdir(parents=True, exist_ok=True)
-        # A million frames would not fit in memory. It never fills this many.
-        settings, budget = resolve(ENV, overrides={"sac.buffer_size": 20_000}), Budget.of(None, minutes)
-        with EnvPool(settings.env, settings.workers) as pool:
-            agent = PixelAgent(pool, settings, folder, budget, SEED, "cpu")
-            agent.train()
-            cost = {"env_steps": agent.env.env_steps, "minutes": budget.elapsed / 60}
-            episodes = play(pool, agent, range(FRESH_SEED, FRESH_SEED + EPISODES), Budget())
-        returns = [episode.total_reward for episode in episodes]
-        path.write_text(json.dumps(cost | {"mean_return": fmean(returns), "std_return": pstdev(returns)}))
-    result = json.loads(path.read_text())
-    print(f"CnnPolicy: {result}")
-    return result["mean_return"]
+def cnn(folder):
+    folder.mkdir(parents=True, exist_ok=True)
+    # A million frames would not fit in memory. It never fills this many.
+    settings, budget = resolve(ENV, overrides={"sac.buffer_size": 20_000}), Budget.of(None, MINUTES)
+    with EnvPool(settings.env, settings.workers) as pool:
+        agent = PixelAgent(pool, settings, folder, budget, SEED, "cpu")
+        agent.train()
+        cost = {"env_steps": agent.env.env_steps, "minutes": budget.elapsed / 60}
+        episodes = play(pool, agent, range(FRESH_SEED, FRESH_SEED + EPISODES), Budget())
+    returns = [episode.total_reward for episode in episodes]
+    return cost | {"mean_return": fmean(returns), "std_return": pstdev(returns)}
 
 
 def plot(out):
     ours, theirs = folder_of(out, ROW, ENV, SEED), out / f"{ROW}-cnn"
+    record, baseline = measure(ours, ROW, ENV, SEED), saved(theirs / "score.json", lambda: cnn(theirs))
+    print(f"CnnPolicy: {baseline}")
     before = json.loads((ours / "run.json").read_text())["seconds"]
     sides = {
-        "latentpilot": (ours / "agent", before, measure(ours, ROW, ENV, SEED)["scored"]["mean_return"]),
-        "Stable-Baselines3 SAC with CnnPolicy": (theirs, 0.0, cnn(theirs, MINUTES)),
+        "latentpilot": (ours / "agent", before, record["scored"]["mean_return"]),
+        "Stable-Baselines3 SAC with CnnPolicy": (theirs, 0.0, baseline["mean_return"]),
     }
     figure = Figure(figsize=(7.5, 4), layout="constrained")
     axes = figure.subplots()
@@ -98,4 +97,4 @@ if __name__ == "__main__":
     parser.add_argument("--out", type=Path, default=Path("runs/benchmarks"))
     args = parser.parse_args()
     PICTURES.mkdir(exist_ok=True)
-    globals()[args.picture](args.out)
+    globals()[args.picture](folder_for_this_code(args.out))

@@ -1,10 +1,12 @@
 """How well a small probe reads each visible object's position from the default encoder's latent."""
 
 import argparse
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 from commands import hold, latentpilot
+from saved import folder_for_this_code, saved
 
 from latentpilot.ae import load_encoder
 from latentpilot.ae.inspection.probe import probe
@@ -52,20 +54,22 @@ parser.add_argument("--seeds", type=int, nargs="*", default=[1, 2], help="none o
 parser.add_argument("--out", type=Path, default=Path("runs/benchmarks"))
 parser.add_argument("--set", action="append", default=[], help="passed to train-ae, such as ae.keypoints=0")
 args = parser.parse_args()
+kept = folder_for_this_code(args.out)
 
 for task in args.tasks:
     env, probe_options, read = TASKS[task]
     # The default encoder, on whole episodes.
-    env, folder = [*env, "--set", "env.cut=0"], args.out / f"probe-{task}"
+    env, folder = [*env, "--set", "env.cut=0"], kept / f"probe-{task}"
     for name, options in (("train", ["--seed", 11]), ("unseen", ["--seed", 12, *probe_options])):
-        if not (folder / name).exists():
-            latentpilot("collect", *env, "--frames", 5000, "--out", folder / name, *options)
+        words = "collect", *env, "--frames", 5000, "--out", folder / name, "--force", *options
+        saved(folder / f"{name}.json", partial(latentpilot, *words))
     unseen = Dataset(folder / "unseen")
     names, positions, visible = read(unseen)
     rows = np.flatnonzero(visible)
     for seed in args.seeds:
         out = folder / f"{'-'.join([str(seed), *args.set])}.safetensors"
-        sets = [f"--set={setting}" for setting in ("ae.corruption=1", *args.set)]
+        settings = {"ae.corruption": 1} | dict(setting.split("=", 1) for setting in args.set)
+        sets = [f"--set={name}={value}" for name, value in settings.items()]
         trained = latentpilot("train-ae", folder / "train", "--out", out, "--seed", seed, "--force", *sets)
         encoder = load_encoder(out)
         latents = np.concatenate([encoder.encode(unseen.frames(part)) for part in np.array_split(rows, 20)])

@@ -1,15 +1,15 @@
-"""The table of scores from pixels. Run it again after any interruption: it resumes, and skips what is finished.
+"""The table of scores from pixels. A row with minutes needs the machine to itself.
 
-A row with minutes needs the machine to itself.
+Run it again after any interruption: while the code is the same, it resumes, and skips what is finished.
 """
 
 import argparse
-import json
 from collections import defaultdict
 from pathlib import Path
 from statistics import fmean
 
 from commands import evaluate, hold, latentpilot, play
+from saved import folder_for_this_code, saved
 
 from latentpilot.data.system.resources import usable_cores
 
@@ -44,15 +44,12 @@ def folder_of(out, row, env, seed):
 
 def measure(folder, row, env, seed):
     _, options, _, episodes, random_episodes = ROWS[row]
-    if not (path := folder.with_name(f"{folder.name}.json")).exists():
-        # Kept apart, as resuming a finished run would add its closing evaluation to the time once more.
-        if not (trained := path.with_suffix(".run.json")).exists():
-            run = latentpilot("run", env, *options, "--seed", seed, "--out", folder, "--resume")
-            trained.write_text(json.dumps(run | {"cores": usable_cores()}))
-        scored = evaluate(folder, episodes)
-        chance = play(env, random_episodes)[0]
-        path.write_text(json.dumps(json.loads(trained.read_text()) | {"scored": scored, "random": chance}))
-    return json.loads(path.read_text())
+    words = "run", env, *options, "--seed", seed, "--out", folder, "--resume"
+    # Kept apart, as resuming a finished run would add its closing evaluation to the time once more.
+    trained = saved(Path(f"{folder}.run.json"), lambda: latentpilot(*words) | {"cores": usable_cores()})
+    return trained | saved(
+        Path(f"{folder}.json"), lambda: {"scored": evaluate(folder, episodes), "random": play(env, random_episodes)[0]}
+    )
 
 
 if __name__ == "__main__":
@@ -62,14 +59,14 @@ if __name__ == "__main__":
     parser.add_argument("--only", default="", help="the envs whose id holds this")
     parser.add_argument("--out", type=Path, default=Path("runs/benchmarks"))
     args = parser.parse_args()
-    args.out.mkdir(parents=True, exist_ok=True)
+    out = folder_for_this_code(args.out)
 
     print("| Env | Seed | Cores | Minutes | Env steps | Rounds | Return | Random play |")
     for row in args.rows:
         scores = defaultdict(list)
         for env in (env for env in ROWS[row][0] if args.only in env):
             for seed in args.seeds or ROWS[row][2]:
-                result = measure(folder_of(args.out, row, env, seed), row, env, seed)
+                result = measure(folder_of(out, row, env, seed), row, env, seed)
                 mean, spread = result["scored"]["mean_return"], result["scored"]["std_return"]
                 minutes = max(result["seconds"], result["wall"]) / 60
                 cost = f"{result['cores']} | {minutes:.1f} | {result['env_steps']:,} | {result['rounds']}"

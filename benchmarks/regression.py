@@ -1,6 +1,6 @@
 """One seed of each benchmark that has a floor on learning. It needs Linux, and the machine to itself.
 
-Run it again after an interruption: parts that have a log in `--out` are not repeated.
+Run it again after an interruption: while the code is the same, finished parts are not repeated.
 """
 
 import argparse
@@ -12,13 +12,15 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from saved import HERE, folder_for_this_code, saved
+
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--skip", nargs="+", default=[], help="leave out the parts whose name holds one of these")
 parser.add_argument("--out", type=Path, default=Path("runs/benchmarks"))
 args = parser.parse_args()
 
-HERE, OUT = Path(__file__).parent, ["--out", args.out]
-ONE, CAR = ["--seeds", 1, *OUT], args.out / "carracing-15-CarRacing-v3-1" / "agent"
+KEPT, OUT = folder_for_this_code(args.out), ["--out", args.out]
+ONE, CAR = ["--seeds", 1, *OUT], KEPT / "carracing-15-CarRacing-v3-1" / "agent"
 CASES = ["reacher", "image-goal-ddpg", "image-goal-sac", "stacked-goal", "arm-nested", "arm-flat", "arm-target"]
 CASES += [f"{camera}-{algo}" for camera in ("depth", "two-channel") for algo in ("td3", "sac", "a2c")]
 # These follow the clock, so they run alone.
@@ -40,19 +42,22 @@ SIDE_BY_SIDE = {
 }
 
 
+def measure(words, cores):
+    start, pinned = time.monotonic(), ["taskset", "-c", ",".join(map(str, cores))]
+    command = [*pinned, sys.executable, HERE / words[0], *map(str, words[1:])]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    return done.stdout.splitlines(), time.monotonic() - start
+
+
 def verdicts(name, words, cores):
     """A part's lines about its floors, and the seconds that it took."""
-    log = args.out / f"regression-{name}.log"
-    if not log.exists():
-        start, pinned = time.monotonic(), ["taskset", "-c", ",".join(map(str, cores))]
-        done = subprocess.run([*pinned, sys.executable, HERE / words[0], *map(str, words[1:])], capture_output=True)
-        if done.returncode:
-            return [f"MISSED {name}: {done.stderr.decode()[-500:]}"], 0.0
-        log.write_bytes(done.stdout + f"{time.monotonic() - start:.0f}\n".encode())
-    *lines, seconds = log.read_text().splitlines()
+    try:
+        lines, seconds = saved(KEPT / f"regression-{name}.json", lambda: measure(words, cores))
+    except subprocess.CalledProcessError as error:
+        return [f"MISSED {name}: {error.stderr[-500:]}"], 0.0
     found = [line for line in lines if line.startswith(("HOLDS", "MISSED"))] or [f"MISSED {name}: it gave no figure"]
     print("".join(f"{line}\n" for line in found), end="", flush=True)
-    return found, float(seconds)
+    return found, seconds
 
 
 def on_a_free_core(part):
@@ -67,7 +72,6 @@ def chosen(parts):
     return [(name, words) for name, words in parts.items() if not any(word in name for word in args.skip)]
 
 
-args.out.mkdir(parents=True, exist_ok=True)
 cores, free = sorted(os.sched_getaffinity(0)), queue.SimpleQueue()
 for core in cores:
     free.put(core)
