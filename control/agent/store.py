@@ -10,7 +10,7 @@ import msgspec
 from ...ae.encoder import Encoder
 from ...ae.store import load_encoders, read_tensors, save_encoders, write_tensors
 from ...data.errors import LatentpilotError
-from ...data.system.files import Contents, PathLike, atomic, current
+from ...data.system.files import ENCODER_MARK, Contents, PathLike, atomic, claim, current, marked, write_text
 from ...data.system.stored import Count, Natural, Record, dump_header, parse_header
 from ..config.settings import Activation, Settings
 from .agent import Agent, Interface
@@ -27,7 +27,18 @@ CURVE = "curve.png"
 PROGRESS = "progress.csv"
 CHECKPOINT = "checkpoint.safetensors"
 EVENTS = "events.out.tfevents.*"
-AGENT_FILES = Contents(HEADER, POLICY, (CHECKPOINT, ENCODER, REFRESHED, MODEL, CURVE, PROGRESS, EVENTS))
+FRAMES = "frames-*.bin"
+_LATER_ROUNDS = "encoder-[2-9].safetensors"
+_MARKS = {
+    HEADER: b'"kind": "agent"',
+    **dict.fromkeys((POLICY, CHECKPOINT, ENCODER, _LATER_ROUNDS), ENCODER_MARK),
+    **dict.fromkeys((PROGRESS, EVENTS), b"time/env_steps"),
+    MODEL: b"_stable_baselines3_version",
+    CURVE: b"Matplotlib",
+}
+AGENT_FILES = Contents(
+    (POLICY, CHECKPOINT), (HEADER, ENCODER, _LATER_ROUNDS, MODEL, CURVE, PROGRESS, FRAMES), marked(_MARKS)
+)
 
 
 class Header(Record, frozen=True):
@@ -59,8 +70,8 @@ def start_folder(
     folder: Path, interface: Interface, encoders: Mapping[str, Encoder] | None, settings: Settings, seed: int
 ) -> None:
     """Write what stays the same throughout training. The folder is an agent once `save_policy` has run."""
-    with atomic(folder / HEADER) as temporary:
-        temporary.write_text(dump_header(Header(interface, seed, msgspec.to_builtins(settings))) + "\n", "utf-8")
+    write_text(folder / HEADER, dump_header(Header(interface, seed, msgspec.to_builtins(settings))) + "\n")
+    claim(folder / PROGRESS)
     if encoders is not None:
         save_encoders(folder / ENCODER, encoders)
 

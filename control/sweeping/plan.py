@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeVar
 import filelock
 import msgspec
 
-from ...data.system.files import atomic, make_folder
+from ...data.system.files import make_folder, write_text
 from ...data.system.stored import Count, Natural, Record, dump_header, parse_header
 from ..config.resolve import resolve
 from ..config.settings import Settings
@@ -95,8 +95,7 @@ def read(path: Path, kind: type[Stored]) -> Stored | None:
 
 
 def write(path: Path, record: Stored) -> Stored:
-    with atomic(path) as temporary:
-        temporary.write_text(dump_header(record) + "\n", "utf-8")
+    write_text(path, dump_header(record) + "\n")
     return record
 
 

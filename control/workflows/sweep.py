@@ -17,7 +17,7 @@ from ...data.envs.pool import EnvPool
 from ...data.errors import LatentpilotError
 from ...data.importers.opening import open_frames
 from ...data.system.budget import Budget, stop_gently, stop_requested
-from ...data.system.files import Contents, OutputFolder, PathLike, atomic, locked, make_folder
+from ...data.system.files import Contents, OutputFolder, PathLike, discard, marked, write_text
 from ..config.resolve import Overrides
 from ..config.settings import Algo, Settings
 from ..sweeping import tables
@@ -42,6 +42,15 @@ _RESULTS = {
     "latex": "table.tex",
     "config": "best.toml",
 }
+_CURVES = "curves.png"
+_MARKS = {
+    PLAN: b'"kind": "sweep"',
+    **dict.fromkeys(("runs.csv", "trials.csv"), b"name,seed,status,return,"),
+    **dict.fromkeys(("table.md", "table.tex"), b"fresh episodes a seed"),
+    "best.toml": b"preset = false",
+    _CURVES: b"Matplotlib",
+}
+_SWEEP_FILES = Contents((PLAN,), tuple(_MARKS), marked(_MARKS))
 
 
 @dataclass(frozen=True)
@@ -97,7 +106,7 @@ def sweep(
     clock, folder = Budget(), Path(out)
     for module in ("optuna", "scipy", "tomli_w"):
         need(module)
-    OutputFolder(folder, Contents(PLAN, PLAN), force, resume)
+    OutputFolder(folder, _SWEEP_FILES, force, resume)
     flags = {"algo": algo, "her": her, "steps": steps, "minutes": minutes}
     check_sources(dataset, encoder)
     with open_frames(dataset) if dataset is not None else nullcontext() as frames:
@@ -117,9 +126,10 @@ def sweep(
     }
     plan = msgspec.json.decode(msgspec.json.encode(given | {"episodes": episodes, "seed": seed}), type=Plan)
     distributions(plan)
-    make_folder(folder)
-    with locked(folder):
-        plan = write(folder / PLAN, _carry_on(plan, folder, resume))
+    plan = _carry_on(plan, folder, resume)
+    # Even --force works in place, as each plan's runs have a folder of their own.
+    with OutputFolder(folder, _SWEEP_FILES, force, resume=True):
+        write(folder / PLAN, plan)
         work = folder.resolve() / plan.work
         engine = Engine(plan, work, device, cpus or (1 if chosen.agent.steps else 2), os.getcwd())
         with cluster(address):
@@ -229,10 +239,9 @@ def _report(plan: Plan, seeds: int, known: Sequence[Outcome], folder: Path, cloc
     if ours := best_of([row for row in rows if row.changes or row.name == "latent"]):
         texts["config"], unset = config_for(plan.settings_with(ours.changes))
     for name, text in texts.items():
-        with atomic(folder / _RESULTS[name]) as temporary:
-            temporary.write_text(text, "utf-8")
+        write_text(folder / _RESULTS[name], text)
     for name in _RESULTS.keys() - texts.keys():
-        (folder / _RESULTS[name]).unlink(missing_ok=True)
-    draw_curves(curves := folder / "curves.png", runs, settings.env.id)
+        discard(folder, _RESULTS[name])
+    draw_curves(curves := folder / _CURVES, runs, settings.env.id)
     files = {name: folder / _RESULTS[name] for name in texts}
     return Sweep(folder, clock.elapsed, False, best, tuple(rows), errors, curves=curves, unset=tuple(unset), **files)

@@ -1,7 +1,9 @@
 """The layout of one dataset shard, shared by the reader and the writer."""
 
+import json
 import math
 import struct
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -21,7 +23,21 @@ VERSION = 1
 HEADER = "latentpilot"
 SHARDS = "shard-*.h5"
 UNFINISHED = ".shard-*.h5"
-DATASET_FILES = Contents(marker=SHARDS, result=SHARDS, others=(UNFINISHED,))
+
+
+def _named_by_its_header(path: Path) -> bool:
+    """A shard is its own record, so writers on several machines share none. A renamed copy is its owner's."""
+    import h5py
+
+    try:
+        with h5py.File(path, "r") as file:
+            recording = json.loads(str(file.attrs[HEADER]))["recording"]
+    except (OSError, KeyError, ValueError, TypeError):
+        return False
+    return path.match(f"shard-{recording}-?????.h5")
+
+
+DATASET_FILES = Contents((SHARDS,), (), _named_by_its_header, recorded=False)
 
 MAX_SIDE = 8192
 MAX_FRAME_BYTES = 256 << 20
