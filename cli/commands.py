@@ -4,15 +4,11 @@ from collections.abc import Callable
 
 import typer
 
-from .doctor import doctor
-from .evaluate import evaluate
-from .export import export
+from .declare import OnceOnly
 from .info import info
-from .inspect import inspect
 from .record import collect, import_frames
-from .run import run
-from .sweep import sweep
-from .train import train_ae, train_agent
+from .train import run, sweep, train_ae, train_agent
+from .use import doctor, evaluate, export, inspect
 
 app = typer.Typer(
     help="Teach an agent to act from camera images: learn to see, then learn to act.",
@@ -26,7 +22,7 @@ app = typer.Typer(
 def _add(function: Callable[..., None], *examples: str) -> None:
     """The examples' first word is the command's name."""
     epilog = "\n\n".join(["Examples:", *(f"latentpilot {line}" for line in examples)])
-    app.command(examples[0].split()[0], epilog=epilog)(function)
+    app.command(examples[0].split()[0], cls=OnceOnly, epilog=epilog)(function)
 
 
 _add(run, "run Pendulum-v1 --minutes 3", "run my_env.py:Arm --max-episode-steps 200 --out arm --minutes 10")

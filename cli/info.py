@@ -6,16 +6,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, Exit
+from typer import Argument, Exit, Option
 
 from .. import control
-from . import options as o
+from .options import JSON
 from .output import reporting
 
 
 def info(
     path: Annotated[Path, Argument(metavar="PATH", help="A dataset, an encoder, an agent or a run's folder.")],
-    as_json: o.Json = False,
+    as_json: Annotated[bool, Option(JSON.flag, help=JSON.help, rich_help_panel=JSON.panel)] = False,
 ) -> None:
     """Say what a dataset, an encoder or an agent holds."""
     with reporting(as_json):

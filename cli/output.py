@@ -6,7 +6,7 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,6 @@ _STARTED = time.monotonic()
 # Starting Python and tearing torch down again, which no clock inside the library sees.
 _UNSEEN_SECONDS = 1.5
 _INTERRUPTED = 130
-NO_DRIFT = "There is no drift score, as the encoder has none. docs/export.md says how to add it."
 
 
 def minutes_left(minutes: float | None) -> float | None:
@@ -45,18 +44,22 @@ def reporting(as_json: bool) -> Iterator[None]:
         raise typer.Exit(_INTERRUPTED if stopped else 1) from None
 
 
-def command(*words: object) -> str:
+def line(*words: object) -> str:
     """A command line that can be pasted, whatever the paths in it hold."""
     return shlex.join(["latentpilot", *map(str, words)])
 
 
-def evaluate_command(agent: Path, env: str, *more: object) -> str:
-    return command("evaluate", agent, *(["--env", env] if ":" in env else []), *more)
+def evaluate_line(agent: Path, env: str, *more: object) -> str:
+    return line("evaluate", agent, *(["--env", env] if ":" in env else []), *more)
 
 
-def resume_command(*more: object) -> str:
+def train_agent_line(env: str | None, encoder: Path) -> str:
+    return line("train-agent", env or "ENV", "--encoder", encoder, "--out", encoder.with_name(f"{encoder.stem}-agent"))
+
+
+def resume_line(*more: object) -> str:
     """This very command, carried on."""
-    return command(*(word for word in sys.argv[1:] if word not in ("--force", "--resume")), *more, "--resume")
+    return line(*(word for word in sys.argv[1:] if word not in ("--force", "--resume")), *more, "--resume")
 
 
 def time_split(split: Any) -> str:
@@ -68,15 +71,17 @@ def time_split(split: Any) -> str:
     )
 
 
-def imitation_errors(result: Any) -> list[str]:
-    ours, constant = (", ".join(f"{x:.3f}" for x in errors) for errors in (result.action_error, result.constant_error))
-    return [f"Held-out action error, by axis: {ours}. Always taking the usual action gives {constant}."]
+def figures(values: list[float], between: str = "") -> str:
+    # Rich's progress bars, which that module imports, would slow `--help` and `info`.
+    from ..data.system.progress import figure
+
+    return between.join(map(figure, values))
 
 
 def scores(result: Any) -> list[str]:
     if result.mean_return is None:
         return ["No evaluation episode had time to finish. Allow more time, or shorten them with --max-episode-steps."]
-    lines = [f"Return {result.mean_return:.1f} ± {result.std_return:.1f} over {len(result.returns)} episodes."]
+    lines = [f"Return {figures([result.mean_return, result.std_return], ' ± ')} over {len(result.returns)} episodes."]
     if result.success_rate is not None:
         lines.append(f"Success in {result.success_rate:.0%} of them.")
     if not result.uses_images:
@@ -87,31 +92,30 @@ def scores(result: Any) -> list[str]:
     return lines
 
 
-def drift(result: Any) -> str:
-    if result.mean_drift is None:
-        return NO_DRIFT
-    return (
-        f"Drift {result.mean_drift:.2f} on average, and above its threshold of 1 in {result.lost_share:.1%} of frames."
-    )
+@dataclass(frozen=True)
+class Report:
+    """What the library returned, the same in words, and the next command to run."""
 
+    result: Any
+    lines: list[str]
+    following: str | None = None
+    failed: bool = False
 
-def _lateness(timing: Any) -> str:
-    steps, late_steps, stalls = timing.steps, timing.late_steps, timing.stalls
-    share = late_steps / max(steps, 1)
-    return f"Real time: {late_steps:,} of {steps:,} steps were late ({share:.2%}). Stalls: {stalls:,}."
+    def show(self, as_json: bool) -> None:
+        fields = asdict(self.result) | {"seconds": round(time.monotonic() - _STARTED, 2)}
+        print(json.dumps(fields, default=str) if as_json else "\n".join(self._text(fields)))
+        if fields.get("interrupted") or self.failed:
+            raise typer.Exit(1 if self.failed else _INTERRUPTED)
 
-
-def finish(result: Any, as_json: bool, lines: list[str], following: str | None = None) -> None:
-    """Print the result: `lines`, every path in it, and the next command to run."""
-    fields = asdict(result) | {"seconds": round(time.monotonic() - _STARTED, 2)}
-    if as_json:
-        print(json.dumps(fields, default=str))
-    else:
-        stopped = ["Stopped early; the work so far is kept."] if fields.get("interrupted") else []
-        timing = [_lateness(result.timing)] if fields.get("timing") else []
-        wrote = [
-            f"Wrote {name}: {path}" for name, path in fields.items() if isinstance(path, Path) and name != "folder"
-        ]
-        print(*stopped, *lines, *timing, *wrote, *([f"Next: {following}"] if following else []), sep="\n")
-    if fields.get("interrupted"):
-        raise typer.Exit(_INTERRUPTED)
+    def _text(self, fields: dict[str, Any]) -> Iterator[str]:
+        if fields.get("interrupted"):
+            yield "Stopped early; the work so far is kept."
+        yield from self.lines
+        if fields.get("timing"):
+            steps, late, stalls = self.result.timing.steps, self.result.timing.late_steps, self.result.timing.stalls
+            yield f"Real time: {late:,} of {steps:,} steps were late ({late / max(steps, 1):.2%}). Stalls: {stalls:,}."
+        for name, path in fields.items():
+            if isinstance(path, Path) and name != "folder":
+                yield f"Wrote {name}: {path}"
+        if self.following:
+            yield f"Next: {self.following}"

@@ -1,138 +1,136 @@
-"""The commands that train one stage."""
+"""The commands that train: one stage, all of them, or all of them many times."""
 
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument
 
 from .. import control
 from ..data.errors import LatentpilotError
 from . import options as o
-from .output import (
-    command,
-    evaluate_command,
-    finish,
-    imitation_errors,
-    minutes_left,
-    reporting,
-    resume_command,
-    time_split,
+from . import output
+from .declare import Option, Settings, command
+from .output import Report, figures, line, minutes_left
+
+
+def _refuse_skipped_stages(settings: Settings, options: dict[str, Any]) -> None:
+    if "dataset" in options or "encoder" in options:
+        settings.refuse("no frames are recorded when you give --dataset or --encoder", "collect")
+    # The pixels baseline crops and resizes as a new encoder would.
+    if "encoder" in options and "pixels" not in options.get("compare", ()):
+        settings.refuse("no encoder is trained when you give --encoder", "ae")
+
+
+@command(
+    [o.out("DIR", "Default: a new folder in runs/.", None), o.MINUTES, o.STEPS, o.DATASET, o.ENCODER, o.FRAMES],
+    o.LEARNER,
+    [Option("--episodes", int, "Episodes in each evaluation. Default: up to 8.", min=1, same_as="agent.eval_episodes")],
+    [o.VIDEO, *o.ENV, *o.REAL_TIME, *o.NEW_ENCODER, *o.TRAINING],
 )
+def run(env: o.Env, *, settings: Settings, minutes: float | None = None, **options: Any) -> Report:
+    """Collect frames, train an encoder and an agent, and evaluate it. Five minutes unless told otherwise."""
+    _refuse_skipped_stages(settings, options)
+    result = control.run(env, minutes=minutes_left(minutes), settings=settings, **options)
+    trained = f"Trained for {result.env_steps:,} env steps{f', in {result.rounds} rounds' * (result.rounds > 1)}."
+    lines = [trained, output.time_split(result.time_split)] if result.agent else []
+    if result.agent and not result.interrupted:
+        following = output.evaluate_line(result.agent, env, "--episodes", 100, "--seed", 1000)
+        return Report(result, [*lines, *output.scores(result)], following)
+    return Report(result, lines, output.resume_line(*([] if "out" in options else ["--out", result.folder])))
 
 
+@command(
+    [o.out("ENCODER", "The .safetensors file to write.")],
+    [Option("--from", Path, "Fine-tune this encoder.", metavar="ENCODER", keyword="start")],
+    [replace(o.MINUTES, same_as="ae.minutes"), replace(o.STEPS, help="Budget in gradient steps.", same_as="ae.steps")],
+    [*o.NEW_ENCODER, *o.TRAINING],
+)
 def train_ae(
     datasets: Annotated[list[Path], Argument(metavar="DATASET...", help="Datasets or recordings of one camera set.")],
-    out: Annotated[Path, Option(metavar="ENCODER", help="The .safetensors file to write.")],
-    start: Annotated[Path | None, Option("--from", metavar="ENCODER", help="Fine-tune this encoder.")] = None,
-    minutes: o.Minutes = None,
-    steps: Annotated[int | None, Option(min=1, help="Budget in gradient steps.")] = None,
-    latent_dim: o.LatentDim = None,
-    key: o.Key = None,
-    crop: o.Crop = None,
-    size: o.Size = None,
-    seed: o.Seed = 0,
-    device: o.Device = "auto",
-    config: o.Config = None,
-    sets: o.Sets = None,
-    force: o.Force = False,
-    resume: o.Resume = False,
-    as_json: o.Json = False,
-) -> None:
+    *,
+    minutes: float | None = None,
+    **options: Any,
+) -> Report | None:
     """Train a denoising autoencoder on recorded frames. One minute unless told otherwise."""
-    with reporting(as_json):
-        settings = o.settings(sets, latent_dim=latent_dim, key=key, crop=crop, size=size)
-        result = control.train_ae(
-            datasets,
-            out,
-            start=start,
-            steps=steps,
-            minutes=minutes_left(minutes),
-            seed=seed,
-            device=device,
-            force=force,
-            resume=resume,
-            config=config,
-            settings=settings,
-        )
+    options["settings"].keep_to("ae")
+    result = control.train_ae(datasets, minutes=minutes_left(minutes), **options)
     if result.rank:
-        return
+        return None
     lines = [f"Held-out PSNR {result.val_psnr:.2f} dB; the mean image gives {result.mean_image_psnr:.2f} dB."]
-    agent = result.encoder.with_name(f"{result.encoder.stem}-agent")
-    following = command("train-agent", result.env or "ENV", "--encoder", result.encoder, "--out", agent)
-    finish(result, as_json, lines, resume_command() if result.interrupted else following)
+    following = output.resume_line() if result.interrupted else output.train_agent_line(result.env, result.encoder)
+    return Report(result, lines, following)
 
 
+@command(
+    [o.out("AGENT", "The folder to write."), o.ENCODER, *o.LEARNER, o.MINUTES, o.STEPS],
+    [*o.ENV, *o.REAL_TIME, *o.TRAINING],
+)
 def train_agent(
-    out: Annotated[Path, Option(metavar="AGENT", help="The folder to write.")],
-    env: Annotated[
-        str | None, Argument(metavar="[ENV]", help="A Gymnasium id, module:id, or file.py:Class.", show_default=False)
-    ] = None,
-    encoder: o.Encoders = None,
-    algo: o.Algo = None,
-    her: o.Her = False,
-    demos: o.Demos = None,
-    minutes: o.Minutes = None,
-    steps: o.Steps = None,
-    env_args: o.EnvArgs = None,
-    max_episode_steps: o.MaxEpisodeSteps = None,
-    realtime: o.Realtime = False,
-    hz: o.Hz = None,
-    neutral: o.Neutral = None,
-    max_change: o.MaxChange = None,
-    workers: o.Workers = None,
-    observe: o.Observe = None,
-    ignore: o.Ignore = None,
-    seed: o.Seed = 0,
-    device: o.Device = "auto",
-    config: o.Config = None,
-    sets: o.Sets = None,
-    force: o.Force = False,
-    resume: o.Resume = False,
-    as_json: o.Json = False,
-) -> None:
+    env: Annotated[str | None, o.ENV_ARGUMENT(metavar="[ENV]")] = None, *, minutes: float | None = None, **options: Any
+) -> Report:
     """Train a small agent on an encoder's latents. Five minutes unless told otherwise.
 
     With --demos and no ENV, it imitates the recorded driver.
     """
-    with reporting(as_json):
-        settings = o.settings(
-            sets,
-            env_args=env_args,
-            max_episode_steps=max_episode_steps,
-            workers=workers,
-            observe=observe,
-            ignore=ignore,
-        )
-        settings |= o.real_time(realtime, hz, neutral, max_change)
-        given, shared = o.encoders(encoder), {"seed": seed, "device": device, "force": force, "config": config}
     if env is None:
-        with reporting(as_json):
-            if demos is None or algo or her or resume:
-                raise LatentpilotError(
-                    "Name an ENV. Only imitating --demos needs none, and takes no --algo, --her or --resume."
-                )
-            result = control.imitate(
-                demos, given, out, steps=steps, minutes=minutes_left(minutes), settings=settings, **shared
-            )
-        following = command("export", result.agent, "--dataset", demos, "--out", f"{result.agent.resolve().name}.onnx")
-        finish(result, as_json, imitation_errors(result), following)
-        return
-    with reporting(as_json):
-        if given is None:
-            raise LatentpilotError("Name an --encoder, or let latentpilot run train one.")
-        result = control.train_agent(
-            env,
-            given,
-            out,
-            algo=algo,
-            her=her or None,
-            demos=demos,
-            steps=steps,
-            minutes=minutes_left(minutes),
-            resume=resume,
-            settings=settings,
-            **shared,
-        )
-    best = "" if result.best_return is None else f" Its best evaluation gave {result.best_return:.1f}."
-    lines = [f"Trained for {result.env_steps:,} env steps.{best}", time_split(result.time_split)]
-    finish(result, as_json, lines, resume_command() if result.interrupted else evaluate_command(result.agent, env))
+        return _imitate(minutes, **options)
+    if "encoder" not in options:
+        raise LatentpilotError("Name an --encoder, or let latentpilot run train one.")
+    _refuse_skipped_stages(options["settings"], options)
+    result = control.train_agent(env, minutes=minutes_left(minutes), **options)
+    best = "" if result.best_return is None else f" Its best evaluation gave {figures([result.best_return])}."
+    lines = [f"Trained for {result.env_steps:,} env steps.{best}", output.time_split(result.time_split)]
+    following = output.resume_line() if result.interrupted else output.evaluate_line(result.agent, env)
+    return Report(result, lines, following)
+
+
+def _imitate(minutes: float | None, settings: Settings, **options: Any) -> Report:
+    if "demos" not in options or "resume" in options:
+        raise LatentpilotError("Name an ENV. Only imitating --demos needs none, and that takes no --resume.")
+    if "steps" in options:
+        settings.check("--steps", "imitation.steps", options["steps"])
+    settings.keep_to("imitation", "env", "agent", "ae")
+    settings.refuse("imitation plays no env", "workers", "agent.algo", "agent.her", "agent.steps", "agent.minutes")
+    _refuse_skipped_stages(settings, options)
+    options.setdefault("encoder", None)
+    result = control.imitate(minutes=minutes_left(minutes), settings=settings, **options)
+    ours, constant = figures(result.action_error, ", "), figures(result.constant_error, ", ")
+    lines = [f"Held-out action error, by axis: {ours}. Always taking the usual action gives {constant}."]
+    file = f"{result.agent.resolve().name}.onnx"
+    return Report(result, lines, line("export", result.agent, "--dataset", options["demos"][0], "--out", file))
+
+
+_TUNE = "A setting to try, as LOW..HIGH or a list of choices; repeatable."
+
+
+@command(
+    [
+        o.out("DIR", "The folder to write. A cluster's nodes must all see it."),
+        Option("--seeds", int, "Seeds behind each row of the table.", 3, min=1),
+        Option("--trials", int, "Settings to try first.", 0, min=0),
+        Option("--tune", list[str], _TUNE, metavar="KEY=VALUES", parse=partial(o.pairs, "--tune")),
+        Option("--compare", str, "Some of latent,pixels,state,random.", metavar="LIST", parse=o.words),
+        o.ADDRESS,
+        Option("--cpus", int, "Cores for each run. Default: 1 with --steps, else 2.", min=1),
+        replace(o.MINUTES, help="Wall-clock budget for each run."),
+        replace(o.STEPS, help="Budget for each run, in the env's own steps."),
+    ],
+    [o.DATASET, o.ENCODER, o.FRAMES, *o.LEARNER],
+    [Option("--episodes", int, "Fresh episodes that score each run.", 20, min=1)],
+    [*o.ENV, *o.NEW_ENCODER, *o.TRAINING],
+)
+def sweep(env: o.Env, **options: Any) -> Report:
+    """Run several seeds, search for settings, or compare latents with pixels, the state and random play."""
+    _refuse_skipped_stages(options["settings"], options)
+    result = control.sweep(env, **options)
+    if result.table is None:
+        return Report(result, [], output.resume_line())
+    lines = [result.table.read_text("utf-8").replace("\\", ""), *(f"Failed: {error}" for error in result.errors)]
+    encoder = options.get("encoder")
+    encoders = map("=".join, encoder.items()) if isinstance(encoder, dict) else [encoder]
+    given = {"--dataset": [options.get("dataset")], "--encoder": encoders, "--demos": options.get("demos", [])}
+    given["--set"] = result.unset
+    again = [word for flag, values in given.items() for value in values if value for word in (flag, value)]
+    return Report(result, lines, result.config and line("run", env, "--config", result.config, *again))

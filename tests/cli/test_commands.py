@@ -13,7 +13,6 @@ from typer.testing import CliRunner
 
 from latentpilot.ae import load_encoder
 from latentpilot.cli.commands import app
-from latentpilot.cli.options import settings
 from latentpilot.control import load_agent
 from latentpilot.data import Dataset
 
@@ -135,7 +134,7 @@ def test_a_missing_extra_gives_the_install_command(tmp_path, module, line, extra
 )
 def test_ctrl_c_keeps_the_work_and_leaves_no_worker(tmp_path, reach_run, reach, line, opens):
     words = [word.format(reach=reach, run=reach_run) for word in line.split()]
-    hurried = "import latentpilot.data.progress as p, latentpilot.cli as c; p._LINE_SECONDS = 1; c.main()"
+    hurried = "import latentpilot.data.system.progress as p, latentpilot.cli as c; p._LINE_SECONDS = 1; c.main()"
     command = [sys.executable, "-c", hurried, *words, "--out", tmp_path / "out", "--set", "workers=2"]
     with subprocess.Popen(
         command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, process_group=0
@@ -149,10 +148,3 @@ def test_ctrl_c_keeps_the_work_and_leaves_no_worker(tmp_path, reach_run, reach, 
     opens(tmp_path / "out")
     time.sleep(0.5)
     assert not [child for child in children if child.is_running() and child.status() != psutil.STATUS_ZOMBIE]
-
-
-def test_option_values_are_typed():
-    values = settings(
-        ["a=1e-3", "b=[64, 64]", "c=(1,2)", "d=None", "e=.5", "f=left", "g=2020-01-01"], env_args=["h=False"]
-    )
-    assert list(values.values()) == [1e-3, [64, 64], [1, 2], None, 0.5, "left", "2020-01-01", False]
