@@ -5,7 +5,7 @@ import os
 import socket
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,11 +22,10 @@ _SWITCHES = {
     # Tune would keep Ctrl-C to itself, and return as if every run had ended.
     "TUNE_DISABLE_SIGINT_HANDLER": "1",
 }
-# In spite of its name, this is what keeps a Ray of one machine on the loopback address under Linux too.
-_LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 # Only small messages pass through Ray, which would otherwise claim a third of the memory.
-_STORE_BYTES = 100 << 20
+_PRIVATE = {"object_store_memory": 100 << 20, "include_dashboard": False}
 _KNOCK_SECONDS = 5
+_QUIET = {"log_to_driver": False, "logging_level": logging.CRITICAL}
 
 
 class Node(NamedTuple):
@@ -43,37 +42,43 @@ def need(module: str) -> Any:
 @contextmanager
 def cluster(address: str | None) -> Iterator[None]:
     """Join the cluster at `address`. With none, use the caller's Ray, or else start a private one."""
-    before = dict(os.environ)
-    switches = _SWITCHES | ({} if address else _LOOPBACK)
-    os.environ.update(switches)
-    try:
+    # It imports asyncio, which `collect` on one machine need not wait for.
+    from unittest.mock import patch
+
+    # Ray and Optuna take their switches only from the whole process, so each is put back at the end.
+    with patch.dict(os.environ, _SWITCHES), ExitStack() as stack:
         ray = need("ray")
-        if ray.is_initialized():
-            yield
-            return
-        own = {"num_cpus": usable_cores(), "include_dashboard": False, "object_store_memory": _STORE_BYTES}
-        try:
-            _knock(address or "")
-            ray.init(address or "local", log_to_driver=False, logging_level=logging.CRITICAL, **{} if address else own)
-        except (OSError, ValueError) as error:
-            if address is None:
-                raise
-            raise LatentpilotError(f"No Ray cluster answers at {address}: {error}") from error
-        try:
-            yield
-        finally:
-            ray.shutdown()
-    finally:
-        for name in switches:
-            del os.environ[name]
-        os.environ.update({name: before[name] for name in switches if name in before})
+        for logger in map(logging.getLogger, ("ray", "optuna")):
+            stack.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.CRITICAL)
+        if not ray.is_initialized():
+            stack.callback(ray.shutdown)
+            if address:
+                _join(address)
+            else:
+                # The first two keep Ray's processes and this one on loopback, under Linux too. The API server, which
+                # has no switch, would ask the cloud metadata address where it runs, even with reporting off.
+                os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+                stack.enter_context(patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False))
+                with patch("ray._private.node.Node.start_api_server"):
+                    ray.init("local", num_cpus=usable_cores(), **_PRIVATE, **_QUIET)
+        yield
 
 
-def _knock(address: str) -> None:
-    """Ray itself would keep trying a mistyped HOST:PORT for many minutes."""
-    host, _, port = address.rpartition(":")
-    if host and "://" not in host:
-        socket.create_connection((host.strip("[]"), int(port)), _KNOCK_SECONDS).close()
+def _join(address: str) -> None:
+    """Ray itself would keep trying a mistyped address, or that of a cluster that has died, for many minutes."""
+    try:
+        if address == "auto":
+            services = need("ray._private.services")
+            if not (os.environ.get("RAY_ADDRESS") or services.find_gcs_addresses()):
+                raise ConnectionError("no node runs on this machine. Start one with ray start.")
+            address = services.get_ray_address_from_environment(address, None)
+        host, _, port = address.rpartition(":")
+        if host and "://" not in host:
+            socket.create_connection((host.strip("[]"), int(port)), _KNOCK_SECONDS).close()
+        need("ray").init(address, **_QUIET)
+    except (OSError, ValueError) as error:
+        raise LatentpilotError(f"No Ray cluster answers at {address}: {error}") from error
 
 
 def nodes() -> list[Node]:
@@ -119,4 +124,5 @@ def check_shared(folder: Path) -> None:
 
 
 def _sees(path: str) -> bool:
+    """Unlike `os.path.exists` itself, this makes the node import latentpilot."""
     return os.path.exists(path)

@@ -30,6 +30,8 @@ def draw_curves(path: Path, outcomes: Sequence[Outcome], env: str) -> None:
             axes.fill_between(steps, mean - half, mean + half, color=colour, alpha=0.2, linewidth=0)
     axes.set(xlabel="env steps, recording included", ylabel="training return, with its 95% band")
     axes.set_xlim(left=0)
+    # Matplotlib would put the scale, and an offset, in a corner.
+    axes.yaxis.set_major_formatter(lambda value, _: f"{value:g}")
     axes.set_title(env, parse_math=False)
     axes.grid(alpha=0.3)
     axes.legend()

@@ -36,7 +36,6 @@ class Engine:
 
     def search(self, trials: int) -> None:
         plan, optuna, tune = self.plan, need("optuna"), need("ray.tune")
-        optuna.logging.set_verbosity(optuna.logging.ERROR)
         known = [to_point(plan.space, each.job.changes) for each in outcomes(self.work) if each.job.trial]
         sampler = optuna.samplers.TPESampler(n_startup_trials=_RANDOM_TRIALS, seed=plan.seed + len(known))
         aim, stages = {"metric": "score", "mode": "max"}, plan.settings["agent"]["evaluations"]

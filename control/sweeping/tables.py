@@ -3,9 +3,10 @@
 import csv
 import io
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from ...data.system.progress import figure
 from .plan import Outcome
 from .summary import Row, describe
 
@@ -29,12 +30,9 @@ def runs_csv(outcomes: Sequence[Outcome]) -> str:
     return text.getvalue()
 
 
-def _figure(mean: float | None, half: float | None, scale: float = 1.0, unit: str = "") -> str:
-    if mean is None:
-        return "n/a"
-    digits = 1 if unit or max(abs(mean), half or 0) >= 10 else 2
-    parts = [f"{scale * value:.{digits}f}{unit}" for value in (mean, half) if value is not None]
-    return " ± ".join(parts).replace("-", "−")
+def _interval(mean: float | None, half: float | None, show: Callable[[float], str] = figure) -> str:
+    parts = " ± ".join(show(value) for value in (mean, half) if value is not None)
+    return re.sub("^-", "−", parts) or "n/a"
 
 
 def cells(rows: Sequence[Row]) -> list[list[str]]:
@@ -42,9 +40,12 @@ def cells(rows: Sequence[Row]) -> list[list[str]]:
     table: list[list[Any]] = [["Run", "Seeds", "Return", "Success", "Minutes", "Settings"]]
     for row in rows:
         seeds = f"{row.seeds} ({row.failed} failed)" if row.failed else str(row.seeds)
-        success, minutes = _figure(row.success_rate, row.success_ci, 100, "%"), _figure(row.minutes, row.minutes_ci)
+        success, minutes = (
+            _interval(row.success_rate, row.success_ci, "{:.1%}".format),
+            _interval(row.minutes, row.minutes_ci),
+        )
         table.append(
-            [row.name, seeds, _figure(row.mean_return, row.return_ci), success, minutes, describe(row.changes)]
+            [row.name, seeds, _interval(row.mean_return, row.return_ci), success, minutes, describe(row.changes)]
         )
     return table if any(row.changes for row in rows) else [line[:-1] for line in table]
 

@@ -1,8 +1,9 @@
-"""Ray runs only inside a network namespace whose one interface is loopback, as it calls out even when told not to."""
+"""Ray runs only inside a network namespace whose one interface is loopback: `ray start` always calls out."""
 
 import csv
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -35,6 +36,16 @@ from latentpilot.data.envs.examples import Reach
 class Mine(Reach):
     pass
 """
+LOCAL_SWEEP = """
+import logging, os, optuna, ray
+from latentpilot.control import sweep
+def state():
+    return dict(os.environ), optuna.logging.get_verbosity(), logging.getLogger("ray").level
+before = state()
+result = sweep("latentpilot/Reach-v0", "out", seeds=1, steps=9, episodes=1, compare=["random"], settings={"workers": 1})
+assert result.best and state() == before, set(os.environ.items()) ^ set(before[0].items())
+print("unchanged")
+"""
 
 
 class Island:
@@ -53,6 +64,15 @@ class Island:
         enter = ["nsenter", f"--target={self._inside}", "--user", "--net", "--pid", "--mount", "--preserve-credentials"]
         command = [*enter, "env", f"--chdir={cwd or self.folder}", BIN / program, *map(str, words)]
         return subprocess.Popen(command, env=os.environ | SWITCHES | (variables or {}), text=True, **options)
+
+    def traced(self, code):
+        """Run Python. Gives its output, and each address that it or any child tried to reach."""
+        calls = "--trace=connect,sendto,sendmsg,sendmmsg"
+        words = "-f", "--seccomp-bpf", calls, "-s0", "-o", "calls.txt", sys.executable, "-c", code
+        output = self.start(shutil.which("strace"), *words, stdout=subprocess.PIPE).communicate(timeout=300)[0]
+        return output, set(
+            re.findall(r'(?:inet_addr\(|AF_INET6, )"(?:::ffff:)?(.*?)"', (self.folder / "calls.txt").read_text())
+        )
 
     def latentpilot(self, *words, **variables):
         return self.start("latentpilot", *words, "--json", variables=variables, stdout=subprocess.PIPE)
@@ -195,6 +215,22 @@ def test_a_comparison_resumes_after_ctrl_c_and_a_kill(island, tmp_path):
 def test_an_address_where_nobody_answers_is_refused(island):
     refused = island.latentpilot("collect", "latentpilot/Reach-v0", "--out", "frames", "--address", ADDRESS)
     assert "No Ray cluster answers" in json.loads(refused.communicate(timeout=30)[0])["error"]
+
+
+@pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
+def test_a_sweep_on_one_machine_stays_on_loopback_and_leaves_its_caller_as_it_was(island):
+    output, addresses = island.traced(LOCAL_SWEEP)
+    assert output.split()[-1] == "unchanged"
+    assert addresses and addresses <= {"127.0.0.1", "::1"}
+
+
+def test_auto_is_refused_at_once_when_the_last_cluster_has_died(island):
+    # Its address is still noted, and another program has taken the port.
+    stale = f"open('/tmp/ray/ray_current_cluster', 'w').write('{ADDRESS}'); import socket, time; "
+    stale += "taken = socket.create_server(('127.0.0.1', 6379)); print(flush=True); time.sleep(99)"
+    island.start("python", "-c", stale, stdout=subprocess.PIPE).stdout.readline()
+    refused = island.latentpilot("collect", "latentpilot/Reach-v0", "--out", "frames", "--address", "auto")
+    assert "No Ray cluster answers" in json.loads(refused.communicate(timeout=15)[0])["error"]
 
 
 def test_a_wrong_or_missing_token_is_named(island, tmp_path):

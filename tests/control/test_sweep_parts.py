@@ -109,6 +109,14 @@ def test_intervals_are_students_and_a_failure_counts_against_a_row():
     assert (rows[1].return_ci, rows[1].failed, best_of(rows)) == (None, 1, rows[0])
 
 
+@pytest.mark.parametrize(
+    ("scale", "text"), [(1e-6, "−2e-06 ± 2.48e-06"), (1, "−2 ± 2.48"), (1e6, "−2e+06 ± 2.48e+06"), (0.0, "0 ± 0")]
+)
+def test_a_table_can_be_read_at_any_scale(scale, text):
+    rows = summarise([Outcome(Job(seed), 0, mean_return=-seed * scale, success_rate=0.5) for seed in (1, 2, 3)])
+    assert f"| {text} | 50.0% ± 0.0% | n/a |" in tables.markdown(rows, "")
+
+
 def test_users_text_stays_text():
     outcome = Outcome(Job(0, {"env.args.name": "a|b_%<i>"}), 0, mean_return=-1.0)
     rows = summarise([outcome])
