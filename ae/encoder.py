@@ -42,6 +42,8 @@ class Statistics(Record, frozen=True):
     mean_image_psnr: float = 0.0
     # Whether these only stand in, leaving an outside network's features as they are, until train-agent measures them.
     provisional: bool = False
+    # Whether train-ae's corruptions taught it to. Nothing is known of an outside encoder, whatever this says.
+    ignores_light: bool = True
 
 
 class EncoderInfo(Record, frozen=True):
@@ -78,7 +80,8 @@ class Encoder(nn.Module):
         self.decodes = isinstance(model, Autoencoder | DonkeyAutoencoder)
         self.prepare = Prepare(info.spec)
         self.model = model.requires_grad_(False)
-        self.drift = drift
+        ignores_light = info.statistics.ignores_light and not self.outside
+        self.drift = drift and Drift(info.spec, drift.centre, drift.axes, ignores_light)
         self.register_buffer("mean", torch.tensor(info.statistics.mean), persistent=False)
         self.register_buffer("std", torch.tensor(info.statistics.std), persistent=False)
         self.to(next(model.parameters(), self.mean).device)

@@ -1,73 +1,109 @@
-"""How well the drift score tells a real tub's last 200 frames from spoiled ones, after training on the first 800."""
+"""How often the drift score fires on a scene's later frames, relit and spoiled, when it was fitted to the earlier ones.
+
+Each cell gives the percentage for an encoder that ignores light and then, in brackets, for one that does not.
+"""
 
 import argparse
 import os
-import tempfile
 from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
 import torch
-from commands import latentpilot
+import torch.nn.functional as F
 from matplotlib.cbook import get_sample_data
 from PIL import Image
 
-from latentpilot.ae import load_encoder
-from latentpilot.data import Dataset
-from latentpilot.data.dataset.writer import DatasetWriter
+from latentpilot.ae.drift import Drift
+from latentpilot.ae.training import corrupt
+from latentpilot.ae.training.calibrate import measure_drift
+from latentpilot.data.envs.make import allow_headless
+from latentpilot.data.importers.opening import open_frames
+from latentpilot.data.spec import infer_spec
 
-SPLIT = 800
-
-parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--data", type=Path, default=os.environ.get("LATENTPILOT_DATA", "../shared/data"))
-parser.add_argument("--crops", type=int, nargs="+", default=[40, 0], help="Rows to remove from the top.")
-args = parser.parse_args()
-archive = args.data / "donkey-tub.tar.gz"
-if not archive.is_file():
-    raise SystemExit(f"Skipped: {archive} is absent. Name its folder with --data.")
+PHOTO = Image.open(get_sample_data("grace_hopper.jpg"))
+MUJOCO = "Pusher-v5", "HalfCheetah-v5"
 
 
-def resized(frames, size=(160, 120)):
-    return np.stack([Image.fromarray(frame).resize(size, Image.Resampling.BILINEAR) for frame in frames])
+def as_images(frames):
+    return torch.from_numpy(np.stack(frames)).permute(0, 3, 1, 2) / 255
 
 
-def spoiled(frames):
-    rng, count = np.random.default_rng(0), len(frames)
-    noise, photo = rng.normal(0, 3, frames.shape), np.asarray(Image.open(get_sample_data("grace_hopper.jpg")))
-    env = gym.make("CarRacing-v3")
-    env.reset(seed=0)
-    kinds = {
-        "covered, dark": rng.uniform(0, 40, (count, 1, 1, 1)) + noise,
-        "covered, in the frame's mean colour": frames.mean((1, 2), keepdims=True) + noise,
-        "covered, translucent": resized(resized(frames, (3, 2))) + noise,
-        "upside down": frames[:, ::-1, ::-1],
-        "other scene, the same room above the track": resized(frames[:, :45, 40:120]),
-        "other scene, parts of a photograph": resized(
-            photo[y : y + 240, x : x + 320] for y, x in rng.integers(0, (360, 192), (count, 2))
+def resized(images, size):
+    return F.interpolate(images, size, mode="bilinear", antialias=True)
+
+
+def played(name):
+    """300 frames of random play, ten an episode."""
+    allow_headless()
+    frames, size = [], {"width": 64, "height": 64} if name in MUJOCO else {}
+    with gym.make(name, render_mode="rgb_array", **size) as env:
+        if name in MUJOCO:
+            # A CPU takes many times as long with them.
+            env.unwrapped.model.vis.quality.shadowsize = env.unwrapped.model.vis.quality.offsamples = 0
+        env.action_space.seed(0)
+        for number in range(300):
+            if number % 10 == 0 or any(env.step(env.action_space.sample())[2:4]):
+                env.reset(seed=number)
+            frames.append(Image.fromarray(env.render()).resize((64, 64), Image.Resampling.BILINEAR))
+    return as_images(frames)
+
+
+def still():
+    """A fixed camera with a little noise, before a scene in which nothing moves."""
+    noise = torch.randn(300, 3, 64, 64, generator=torch.Generator().manual_seed(0))
+    return as_images([PHOTO.resize((64, 64))]) + noise / 200
+
+
+def tub(archive):
+    with open_frames(archive) as dataset:
+        return as_images(dataset.frames(slice(None)))[:, :, 40:]
+
+
+def relit(images):
+    lights = {change.__name__: change(images) for change in (corrupt.brightness, corrupt.colour, corrupt.shadow)}
+    return {"unchanged": images, "30% darker": 0.7 * images, "30% brighter": 1.3 * images} | lights
+
+
+def spoiled(images):
+    (count, _, height, width), noise = images.shape, torch.randn_like(images) * 3 / 255
+    corners = torch.randint(192, (count, 2)).tolist()
+    return {
+        "covered, dark": torch.rand(count, 1, 1, 1) * 40 / 255 + noise,
+        "covered, mean colour": images.mean((2, 3), keepdim=True) + noise,
+        "covered, translucent": resized(resized(images, (2, 3)), (height, width)) + noise,
+        "upside down": images.flip(2, 3),
+        "moved by an eighth": F.pad(images, (width // 8, 0, 0, 0), mode="replicate")[..., :width],
+        "moved by a quarter": F.pad(images, (width // 4, 0, 0, 0), mode="replicate")[..., :width],
+        "another scene": resized(
+            as_images([PHOTO.crop((x, y, x + 320, y + 240)) for x, y in corners]), (height, width)
         ),
-        "other scene, CarRacing": resized(env.step(np.array([0, 0.1, 0]))[0] for _ in range(count)),
-        "10% darker": frames * 0.9,
-        "30% darker": frames * 0.7,
     }
-    return {kind: values.clip(0, 255).astype(np.uint8) for kind, values in kinds.items()}
 
 
-with tempfile.TemporaryDirectory() as name:
-    folder = Path(name)
-    latentpilot("import", archive, "--out", folder / "whole")
-    whole = Dataset(folder / "whole")
-    with DatasetWriter(folder / "train", whole.cameras) as writer:
-        for frame in whole.frames(slice(SPLIT)):
-            writer.add(0, {"image": frame})
-    test = whole.frames(slice(SPLIT, None))
-    sets = {"normal": test} | spoiled(test)
-    for crop in args.crops:
-        # The score depends on neither the weights nor the seed, so one step of training gives the same as many.
-        out = folder / f"{crop}.safetensors"
-        latentpilot("train-ae", folder / "train", "--out", out, "--crop", f"{crop},0,0,0", "--steps", 1)
-        encoder = load_encoder(out)
-        scores = {kind: encoder.drift(encoder.prepare(torch.from_numpy(frames))) for kind, frames in sets.items()}
-        print(f"crop {crop},0,0,0")
-        for kind, values in scores.items():
-            auroc = "" if kind == "normal" else f"AUROC {(values[:, None] > scores['normal']).double().mean():.3f}, "
-            print(f"  {kind}: {auroc}fires on {(values > 1).double().mean():.1%}, median {values.median():.2f}")
+def fired(images):
+    """By change, the shares of the last fifth of the images that score above 1: with light ignored, and not."""
+    split, spec = len(images) * 4 // 5, infer_spec((*images.shape[2:], 3), "uint8")
+    strict = measure_drift(spec, images, np.arange(split), split)
+    scores = Drift(spec, strict.centre, strict.axes, ignores_light=True), strict
+    with torch.random.fork_rng([]):
+        torch.manual_seed(0)
+        changes = relit(images[split:]) | spoiled(images[split:])
+    return {
+        name: [float((score((255 * changed.clamp(0, 1)).round() / 255) > 1).float().mean()) for score in scores]
+        for name, changed in changes.items()
+    }
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path, default=os.environ.get("LATENTPILOT_DATA", "../shared/data"))
+    archive = parser.parse_args().data / "donkey-tub.tar.gz"
+    if not archive.is_file():
+        raise SystemExit(f"Skipped: {archive} is absent. Name its folder with --data.")
+    scenes = {"Tub": tub(archive), "Still": still()}
+    scenes |= {name: played(name) for name in ("Pendulum-v1", "CartPole-v1", *MUJOCO)}
+    shares = [fired(images) for images in scenes.values()]
+    print("", *scenes, sep=" | ")
+    for change in shares[0]:
+        print(change, *(f"{100 * scene[change][0]:.0f} ({100 * scene[change][1]:.0f})" for scene in shares), sep=" | ")

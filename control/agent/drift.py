@@ -38,5 +38,5 @@ class DriftDetector(nn.Module):
     def score(self, schema: Schema, observation: Observation) -> float:
         """For one observation, as `Schema.select` gives it."""
         frames = {key: as_tensor(schema.cameras[key].channels_last(observation[key][None])) for key in self._keys}
-        with torch_threads(1):
+        with torch_threads(1), torch.inference_mode():
             return float(self(frames))

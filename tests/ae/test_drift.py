@@ -1,9 +1,13 @@
+import runpy
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
+from msgspec.structs import replace
 
 from latentpilot import ae
-from latentpilot.ae.drift import Drift
+from latentpilot.ae.drift import Drift, Sketch
 from latentpilot.ae.encoder import Encoder
 from latentpilot.data import Dataset, LatentpilotError
 from latentpilot.data.dataset.writer import DatasetWriter
@@ -12,6 +16,7 @@ from latentpilot.data.spec import infer_spec
 
 pytestmark = pytest.mark.usefixtures("one_thread")
 SPEC = infer_spec((32, 32, 3), "uint8")
+ROOT = Path(__file__).parents[2]
 
 
 def scenes(seeds):
@@ -62,7 +67,55 @@ def test_a_still_camera_may_be_noisy(encoder, tmp_path):
 def test_a_file_without_a_score_opens_and_a_damaged_one_is_refused(encoder, tmp_path):
     ae.save_encoders(tmp_path / "old.safetensors", {"image": Encoder(encoder.info, encoder.model)})
     assert ae.load_encoder(tmp_path / "old.safetensors").drift is None
-    wrong = Encoder(encoder.info, encoder.model, drift=Drift(SPEC, torch.zeros(3), torch.eye(3)))
-    ae.save_encoders(tmp_path / "bad.safetensors", {"image": wrong})
-    with pytest.raises(LatentpilotError, match="drift statistics"):
-        ae.load_encoder(tmp_path / "bad.safetensors")
+    for centre, axes in ((torch.zeros(3), torch.eye(3)), (torch.full((64,), torch.nan), torch.eye(64))):
+        wrong = Encoder(encoder.info, encoder.model)
+        wrong.drift = Drift(SPEC, centre, axes)
+        ae.save_encoders(tmp_path / "bad.safetensors", {"image": wrong})
+        with pytest.raises(LatentpilotError, match="drift statistics"):
+            ae.load_encoder(tmp_path / "bad.safetensors")
+
+
+def lit(frames, gain):
+    return (frames * gain).clip(0, 255).astype(frames.dtype)
+
+
+@pytest.mark.parametrize("scene", ["tub", "still", "Pendulum-v1", "Pusher-v5"])
+def test_light_is_no_drift_and_faults_still_are(scene, request):
+    benchmark = runpy.run_path(str(ROOT / "benchmarks" / "drift.py"))
+    if scene == "tub":
+        images = benchmark["tub"](request.getfixturevalue("tub_archive"))
+    else:
+        images = benchmark["still"]() if scene == "still" else benchmark["played"](scene)
+    shares = benchmark["fired"](images)
+    assert [shares.pop(name)[0] for name in ("unchanged", "30% darker", "30% brighter")] == [0, 0, 0]
+    assert max(shares.pop(name)[0] for name in ("brightness", "colour", "shadow")) <= 0.1
+    assert all(found == 1 for name, (found, _) in shares.items() if name.startswith(("covered", "another")))
+    assert all(found >= strictly - 0.1 for found, strictly in shares.values())
+
+
+def test_only_an_encoder_that_learned_to_ignore_light_is_excused_it(encoder, tmp_path):
+    fresh = scenes(range(1000, 1200))
+    plain = replace(encoder.info, statistics=replace(encoder.info.statistics, ignores_light=False))
+    ae.save_encoders(tmp_path / "e.safetensors", {"image": Encoder(plain, encoder.model, drift=encoder.drift)})
+    outside = ae.calibrate_drift(ae.module_encoder(torch.nn.Flatten(), fresh[0]), dataset(tmp_path / "frames", fresh))
+    for frames in (lit(fresh, 0.7), lit(fresh, 1.3)):
+        assert (scores(encoder, frames) > 1).mean() <= 0.02
+        assert scores(ae.load_encoder(tmp_path / "e.safetensors"), frames).min() > 1
+        assert scores(outside, frames).min() > 1
+
+
+def test_an_encoder_whose_header_predates_the_field_ignores_light():
+    sample = ROOT / "tests" / "samples" / "format1"
+    old = ae.calibrate_drift(ae.load_encoder(sample / "encoder.safetensors"), Dataset(sample / "dataset"))
+    frames = np.load(sample / "expected.npz")["frames"]
+    assert max(scores(old, lit(frames, gain)).max() for gain in (0.7, 1.0, 1.3)) < 1 < scores(old, frames * 0).min()
+
+
+def test_depth_is_not_light():
+    images = torch.rand(4, 4, 4, generator=torch.Generator().manual_seed(0)).repeat_interleave(8, 1)
+    images = 0.1 + 0.6 * images.repeat(1, 1, 8)[None]
+    spec = replace(infer_spec((32, 32, 4), "uint8"), kinds=("colour", "colour", "colour", "depth"))
+    strict = Drift.fit(spec, Sketch(spec)(images), torch.zeros(1))
+    drift = Drift(spec, strict.centre, strict.axes, ignores_light=True)
+    darker, nearer = (images * torch.tensor(gains).view(4, 1, 1) for gains in ([0.7, 0.7, 0.7, 1], [1, 1, 1, 0.7]))
+    assert drift(darker) < 1 < drift(nearer)
