@@ -56,11 +56,11 @@ def cluster(address: str | None) -> Iterator[None]:
             if address:
                 _join(address)
             else:
-                # The first two keep Ray's processes and this one on loopback, under Linux too. The API server, which
-                # has no switch, would ask the cloud metadata address where it runs, even with reporting off.
+                # These keep Ray's processes, and this one, on loopback under Linux too.
                 os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
                 stack.enter_context(patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False))
-                with patch("ray._private.node.Node.start_api_server"):
+                # Neither is needed or has a switch, and the first asks the cloud metadata address where it runs.
+                with patch("ray._private.node.Node.start_api_server"), patch("ray._private.node.Node.start_monitor"):
                     ray.init("local", num_cpus=usable_cores(), **_PRIVATE, **_QUIET)
         yield
 
