@@ -12,11 +12,21 @@ from numpy.typing import NDArray
 from ..errors import LatentpilotError
 
 
+def as_frame(picture: Any) -> Any:
+    """A Pillow image as an array, in colour if its values are no brightnesses. Anything else stays as it is."""
+    if not hasattr(picture, "getbands"):
+        return picture
+    return np.asarray(picture.convert("RGB") if picture.mode in ("1", "P", "PA", "CMYK", "YCbCr", "HSV") else picture)
+
+
 def render(env: gym.Env[Any, Any]) -> Any:
-    """`env.render()`. Gymnasium's own envs spend most of it on reading sprites again, and on a slow copy."""
+    """`env.render()`. Gymnasium's own envs spend most of it on reading sprites again, and on a slow copy.
+
+    Speeding them up means swapping two of pygame's functions, so this is for our own worker processes.
+    """
     pygame = sys.modules.get("pygame")
     if pygame is None or not type(env.unwrapped).__module__.startswith("gymnasium.envs."):
-        return env.render()
+        return as_frame(env.render())
     view, load = pygame.surfarray.pixels3d, pygame.image.load
 
     def pixels(surface: Any) -> NDArray[np.uint8]:
@@ -29,7 +39,7 @@ def render(env: gym.Env[Any, Any]) -> Any:
 
     pygame.surfarray.pixels3d, pygame.image.load = pixels, lambda *source: _sprite(load, *source).copy()
     try:
-        return env.render()
+        return as_frame(env.render())
     finally:
         pygame.surfarray.pixels3d, pygame.image.load = view, load
 

@@ -6,7 +6,8 @@ import inspect
 import os
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import reduce
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 from gymnasium.wrappers import TimeLimit
 
 from ..errors import LatentpilotError, import_extra, install_hint
+from .limits import lift_inner_limits
 from .old_gym import is_old, modernise, old_spec
 from .recipe import Recipe
 from .wrappers import wrap
@@ -34,17 +36,23 @@ def names_code(env: str) -> bool:
     return ":" in env
 
 
-def registered_spec(env: str) -> EnvSpec | None:
-    """The registration of an id in this process, which a worker would not otherwise see."""
-    return gym.registry.get(env)
-
-
-def allow_headless() -> None:
-    """Let envs render without a display. It must come before their packages are imported."""
-    if sys.platform == "linux" and not os.environ.get("DISPLAY"):
-        os.environ.setdefault("MUJOCO_GL", "egl")
-        # SDL complains on standard error where this is unset. Its dummy driver would blank some envs.
-        os.environ.setdefault("XDG_RUNTIME_DIR", "/nonexistent")
+@contextmanager
+def surroundings(recipe: Recipe) -> Iterator[None]:
+    """While it lasts, the env finds the modules beside it, and its packages load so as to render without a display."""
+    source = recipe.id.rpartition(":")[0]
+    beside = source.endswith(".py")
+    folder = str(Path(source).resolve().parent) if beside else os.getcwd()
+    # SDL complains on standard error where the second is unset. Its dummy driver would blank some envs.
+    headless = {"MUJOCO_GL": "egl", "XDG_RUNTIME_DIR": "/nonexistent"}
+    with ExitStack() as undo:
+        if source and folder not in sys.path:
+            sys.path.insert(0 if beside else len(sys.path), folder)
+            undo.callback(sys.path.remove, folder)
+        if sys.platform == "linux" and not os.environ.get("DISPLAY"):
+            for name in headless.keys() - os.environ.keys():
+                os.environ[name] = headless[name]
+                undo.callback(os.environ.pop, name, None)
+        yield
 
 
 def make_env(recipe: Recipe, spec: EnvSpec | None = None) -> gym.Env[Any, Any]:
@@ -52,27 +60,30 @@ def make_env(recipe: Recipe, spec: EnvSpec | None = None) -> gym.Env[Any, Any]:
 
     It has the recipe's no-ops, Atari frames and stack. It neither repeats nor maps actions: `Agent.act` does.
     """
-    allow_headless()
-    source, _, name = recipe.id.rpartition(":")
     try:
-        module = _import_source(source) if source else None
-        if module is not None and callable(creator := getattr(module, name, None)):
-            env = _create(creator, {}, None, recipe)
-        elif source and name not in gym.registry and (old := old_spec(name)):
-            env = _create(_creator(old), old.kwargs, old.max_episode_steps, recipe)
-        else:
-            spec = spec or _find_spec(name, source)
-            arguments = _arguments(_creator(spec), recipe)
-            env = gym.make(spec, recipe.max_episode_steps, disable_env_checker=True, **arguments)
+        with surroundings(recipe):
+            env = _build(recipe, spec)
     except gym.error.DependencyNotInstalled as error:
         extra = next((extra for word, extra in _EXTRAS.items() if word in str(error).lower()), None)
         advice = f"the {extra} extra.\n{install_hint(extra)}" if extra else f"another package: {error}"
         raise LatentpilotError(f"{recipe.id} needs {advice}") from error
+    if recipe.max_episode_steps:
+        lift_inner_limits(env)
     for path, value in recipe.attributes.items():
         # shimmy's adapter reads attributes from the env within, but does not write them.
         inner: Any = getattr(env.unwrapped, "gym_env", None)
         _set_number(inner.unwrapped if is_old(inner) else env.unwrapped, path, value)
     return wrap(env, recipe)
+
+
+def _build(recipe: Recipe, spec: EnvSpec | None) -> gym.Env[Any, Any]:
+    source, _, name = recipe.id.rpartition(":")
+    if source and callable(creator := getattr(_import_source(source), name, None)):
+        return _create(creator, {}, None, recipe)
+    if source and name not in gym.registry and (old := old_spec(name)):
+        return _create(_creator(old), old.kwargs, old.max_episode_steps, recipe)
+    spec = spec or _find_spec(name, source)
+    return gym.make(spec, recipe.max_episode_steps, disable_env_checker=True, **_arguments(_creator(spec), recipe))
 
 
 def _creator(spec: EnvSpec) -> Any:
@@ -92,7 +103,6 @@ def _create(creator: Callable[..., Any], usual: dict[str, Any], limit: int | Non
 
 def _import_source(source: str) -> Any:
     if not source.endswith(".py"):
-        sys.path.append(os.getcwd())
         try:
             return importlib.import_module(source)
         except ModuleNotFoundError as error:
@@ -101,9 +111,16 @@ def _import_source(source: str) -> Any:
     found = importlib.util.spec_from_file_location(f"_env_{path.stem}", path)
     if not path.is_file() or found is None or found.loader is None:
         raise LatentpilotError(f"The env's file {source} does not exist.")
-    sys.path.insert(0, str(path.parent))
     module = sys.modules[found.name] = importlib.util.module_from_spec(found)
-    found.loader.exec_module(module)
+    try:
+        found.loader.exec_module(module)
+    except ImportError as error:
+        if "relative import" not in str(error):
+            raise
+        raise LatentpilotError(
+            f"{source} is a part of a package, as it makes a relative import. From the folder that holds the package, "
+            f"name it as package.module:Class, such as {path.parent.name}.{path.stem}:Class."
+        ) from error
     return module
 
 

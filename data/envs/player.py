@@ -2,23 +2,24 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.wrappers import TimeLimit
 from numpy.typing import NDArray
 
 from ..checks.declared import breaches
 from ..errors import Fault, FaultError, LatentpilotError
 from ..realtime.guard import Applied, Guard
 from ..realtime.limit import hands_off
-from ..schema import ACHIEVED, DESIRED, INFO, STATE, Observation, Schema, leaves
+from ..schema import ACHIEVED, DESIRED, INFO, RENDER, STATE, Observation, Schema, leaves
 from .actions import ActionMap, map_actions
 from .drawing import Drawing, render
 from .goal_reward import GoalReward, pack_info, unpack_info
 from .inputs import infer_schema, state_schema
+from .limits import Cutoff, time_limit
 from .recipe import Recipe
 
 
@@ -58,6 +59,33 @@ class Outcome(NamedTuple):
     applied: Applied | None = None
     # The reward before `env.reward_cap`.
     unshaped: float = 0.0
+    # Whether the episode was cut off, because it had stalled or would not end.
+    cut: bool = False
+
+
+def copied(parts: Observation) -> Observation:
+    return {key: value if isinstance(value, bytes) else value.copy() for key, value in parts.items()}
+
+
+class View(NamedTuple):
+    """One moment of an env: the agent's inputs, and the state that is hidden from it."""
+
+    observation: Observation
+    state: Observation
+
+
+class Reply(NamedTuple):
+    """In training, an env restarts by itself: `view` then opens the next episode, and `last` closed the old one."""
+
+    view: View
+    outcome: Outcome
+    last: View | None = None
+
+    def with_frames(self, slots: list[Observation]) -> "Reply":
+        for view, frames in zip((self.view, self.last), slots, strict=True):
+            if view is not None:
+                view.observation.update(frames | view.observation)
+        return self
 
 
 class Player:
@@ -67,56 +95,50 @@ class Player:
         self.env, self._guard = env, guard
         self._reset, self._step = (guard.reset, guard.step) if guard else (env.reset, self._plain_step)
         self._recipe = recipe
-        self._actions = map_actions(env.action_space, recipe)
+        # Some envs know their spaces only after a reset. That moves a real one, which is spared it if it has a camera.
+        sampled = any(name == RENDER or name.startswith(INFO) for name in recipe.observe)
+        if not guard or sampled or not infer_schema(env.observation_space, recipe).cameras:
+            self._info = self._reset(seed=0)[1]
+        self._actions, self._limit = map_actions(env.action_space, recipe), time_limit(env)
         if blind:
             self._schema = state_schema(env.observation_space, recipe)
         else:
-            self._schema = infer_schema(env.observation_space, recipe, self._sample_info, self._sample_frame)
+            self._schema = infer_schema(env.observation_space, recipe, self._sample_info, self._render)
         if not self._schema.keys:
             raise LatentpilotError(
                 f"{recipe.id} has no image in its observation, and renders none. Put a camera image in the "
                 'observation, or make render() return one for render_mode="rgb_array".'
             )
-        self.with_info = False
+        self.with_info, self._states = False, dict(leaves(env.observation_space, STATE))
         self._drawing = Drawing(env, recipe.draw_method) if recipe.draw_method and recipe.repeat > 1 else None
 
     def _plain_step(self, choice: NDArray[Any]) -> tuple[Any, ...]:
         # Each step gets its own array, as some envs scale the action in place.
-        return self.env.step(self._actions.to_env(choice))
+        return self.env.step(self._actions.nested(self._actions.to_env(choice)))
 
     def _sample_info(self) -> dict[str, Any]:
-        _, info = self._reset(seed=0)
         if self._guard and self._guard.neutral is None:
-            return info
-        return info | self._step(hands_off(self._actions) if self._guard else np.zeros(self._actions.axes))[4]
-
-    def _sample_frame(self) -> NDArray[Any] | None:
-        self._reset(seed=0)
-        return self._render()
+            return self._info
+        return self._info | self._step(hands_off(self._actions) if self._guard else np.zeros(self._actions.axes))[4]
 
     def _render(self) -> NDArray[Any] | None:
-        try:
+        with suppress(NotImplementedError):
             frame = render(self.env)
-        except NotImplementedError:
-            return None
-        return frame if isinstance(frame, np.ndarray) else None
+            return np.asarray(frame) if hasattr(frame, "__array__") else None
 
     def describe(self) -> Description:
-        limit, layer = None, self.env
-        while isinstance(layer, gym.Wrapper):
-            limit = layer._max_episode_steps if isinstance(layer, TimeLimit) else limit
-            layer = layer.env
         # Some envs, such as Pendulum, are filmed at another rate than they are stepped.
         period = getattr(self.env.unwrapped, "dt", None)
         fps = 1 / period if isinstance(period, float) and period > 0 else self.env.metadata.get("render_fps")
         fps = self._recipe.hz if self._guard else float(fps) if fps else None
-        return Description(self._schema, self._actions, limit, fps, self.env.has_wrapper_attr("compute_reward"))
+        return Description(self._schema, self._actions, self._limit, fps, self.env.has_wrapper_attr("compute_reward"))
 
     def reset(self, seed: int | None, training: bool) -> None:
         self.training = training
         self._raw, self._info = self._reset(seed=seed)
         self._paid: float | None = None
         self._return, self._length, self._unrewarded = 0.0, 0, 0
+        self._cutoff = Cutoff(self._limit, self._recipe)
 
     def step(self, choice: NDArray[Any]) -> Outcome:
         recipe = self._recipe
@@ -138,26 +160,29 @@ class Player:
             raise FaultError(Fault("reward", problem, fix, fatal=True))
         self._length += steps
         self._unrewarded = 0 if total > 0 else self._unrewarded + 1
-        cut = 0 < recipe.patience <= self._unrewarded or 0 < recipe.cut * recipe.repeat <= self._length
-        ended = terminated or truncated or (self.training and cut)
+        short = 0 < recipe.patience <= self._unrewarded or 0 < recipe.cut * recipe.repeat <= self._length
+        ended = terminated or truncated or (self.training and short)
+        cut = not ended and self._cutoff.due(total, self._length)
         shaped = min(total, recipe.reward_cap) if self.training and recipe.reward_cap else total
         packed = pack_info(info) if self.with_info else None
         applied = self._guard.take_applied() if self._guard else None
-        if not ended:
+        if not (ended or cut):
             return Outcome(shaped, steps, info=packed, applied=applied, unshaped=total)
         success = bool(info["is_success"]) if "is_success" in info else None
         terminal = bool(terminated) and not (self.training and recipe.endless)
-        return Outcome(shaped, steps, terminal, Episode(self._return, self._length, success), packed, applied, total)
+        episode = Episode(self._return, self._length, success)
+        return Outcome(shaped, steps, terminal, episode, packed, applied, total, cut)
 
     def observe(self) -> Observation:
         """The agent's inputs. Behind a rendered frame, the env's state is among them only if it was asked for."""
         raw = self._drawing.finish(self._raw) if self._drawing else self._raw
-        return self._schema.select(raw, self._info, render(self.env) if self._schema.rendered else None)
+        observation = self._schema.select(raw, self._info, render(self.env) if self._schema.rendered else None)
+        self._cutoff.see(observation)
+        return observation
 
     @cached_property
     def _goal_reward(self) -> GoalReward:
-        space = dict(leaves(self.env.observation_space, STATE))[ACHIEVED]
-        return GoalReward(self.env.get_wrapper_attr("compute_reward"), space)
+        return GoalReward(self.env.get_wrapper_attr("compute_reward"), self._states[ACHIEVED])
 
     def goal_rewards(self, achieved: NDArray[Any], desired: NDArray[Any], infos: Sequence[bytes]) -> NDArray[Any]:
         return self._goal_reward(achieved, desired, [unpack_info(info) for info in infos])
@@ -189,9 +214,13 @@ class Player:
         return breaches(declared, self.env.observation_space, self._schema, self._recipe.id) + self.goal_faults()
 
     def state(self) -> Observation:
-        """The state behind a rendered frame, for probes to read from a dataset."""
-        parts = {key: np.asarray(value) for key, value in leaves(self._raw, STATE)} if self._schema.rendered else {}
-        return {key: value for key, value in parts.items() if value.dtype.kind in "biuf"}
+        """The state behind a rendered frame, for probes to read from a dataset: the parts of their declared size."""
+        state = {}
+        for key, value in leaves(self._raw, STATE) if self._schema.rendered else ():
+            with suppress(KeyError, ValueError):
+                if (shape := self._states[key].shape) is not None and (part := np.asarray(value)).dtype.kind in "biuf":
+                    state[key] = part.reshape(shape)
+        return state
 
     def picture(self) -> NDArray[Any] | None:
         """The env's own picture for people, if it has one."""

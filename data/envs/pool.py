@@ -1,13 +1,15 @@
 """Env worker processes, one env each, that the stages of a run borrow in turn."""
 
 import atexit
+import itertools
 import multiprocessing
 import os
+import shutil
 import signal
 import sys
 import tempfile
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from multiprocessing import resource_tracker
 from multiprocessing.connection import wait
@@ -15,8 +17,8 @@ from types import ModuleType
 from typing import Any, Literal
 
 import cloudpickle
+import gymnasium as gym
 import numpy as np
-import psutil
 from numpy.typing import NDArray
 
 from ..errors import Fault, FaultError, LatentpilotError
@@ -24,14 +26,17 @@ from ..realtime.guard import Timing, stall_seconds
 from ..realtime.limit import check_realtime, hands_off
 from ..schema import Observation
 from ..system.budget import stop_requested
+from ..system.progress import say
 from ..system.resources import default_workers
-from .make import registered_spec
-from .player import Description, Outcome
+from .explore import Actor
+from .limits import LONGEST
+from .player import Description, Outcome, Reply
+from .process import CLOSE_SECONDS, Child, descendants
 from .recipe import Recipe
-from .worker import Reply, map_frames, serve
+from .rows import Recorder, Row
+from .worker import map_frames, serve
 
 START_SECONDS = 120.0
-_CLOSE_SECONDS = 3.0
 # A time-out may have run out while Ctrl-Z held the workers too.
 _WAKING_SECONDS = 0.5
 _PURPOSES = ("collect", "train", "select", "check")
@@ -85,13 +90,11 @@ class EnvPool:
         # A real env is given time to finish its reset and to shut down, unless it has hung.
         self._grace = recipe.timeout if recipe.realtime else 0.0
         self.env_steps = self.episodes = 0
-        self._pipes: list[Any] = []
-        self._processes: list[Any] = []
+        self._workers: list[Child] = []
         # When each unanswered command was sent.
         self._pending: dict[int, float] = {}
         self._slots: list[list[Observation]] = []
-        self._folder = tempfile.TemporaryDirectory(prefix="latentpilot-", ignore_cleanup_errors=True)
-        # Python waits for its children at exit, and they wait for their pipes to close.
+        self._folder = tempfile.mkdtemp(prefix="latentpilot-")
         atexit.register(self.close)
         try:
             self._start(1 if recipe.realtime else workers or default_workers(), blind)
@@ -100,39 +103,46 @@ class EnvPool:
             raise
 
     def _start(self, workers: int, blind: bool) -> None:
-        context = multiprocessing.get_context("spawn")
-        spec = cloudpickle.dumps(registered_spec(self.recipe.id))
-        with light_children():
-            for _ in range(workers):
-                ours, theirs = context.Pipe()
-                process = context.Process(target=serve, args=(theirs, self.recipe, spec, blind))
-                process.start()
-                theirs.close()
-                self._pipes.append(ours)
-                self._processes.append(process)
-        timeout = max(START_SECONDS, self.recipe.timeout)
-        descriptions: list[Description] = [self.answer(index, timeout) for index in range(workers)]
-        self.schema, self.actions, self.time_limit, self.fps, self.computes_reward = descriptions[0]
+        # A worker would not otherwise see an id that was registered in this process.
+        spec, grace = cloudpickle.dumps(gym.registry.get(self.recipe.id)), self._grace or CLOSE_SECONDS
+        for _ in range(workers):
+            self._workers.append(Child(serve, self.recipe, spec, blind, grace=grace, own_session=self.recipe.realtime))
+        self.schema, self.actions, self.time_limit, self.fps, self.computes_reward = self._describe()
+        self._quiet = self.time_limit is not None
         if self.recipe.realtime or blind:
             self._slots = [[{}, {}]] * workers
         # A file, not /dev/shm, which containers keep small. The system serves both from the same page cache.
         for index in range(len(self._slots), workers):
-            path = os.path.join(self._folder.name, str(index))
+            path = os.path.join(self._folder, str(index))
             open(path, "xb").close()
             self._slots.append(map_frames(path, self.schema))
             self.ask(index, "attach", path)
             self.answer(index)
-        # The mappings outlive the names, so even a killed run leaves no file behind.
-        self._folder.cleanup()
+        # The mappings outlive the names, so even a killed run leaves no file behind. Windows must wait for `close`.
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _describe(self) -> Description:
+        timeout, descriptions, errors = max(START_SECONDS, self.recipe.timeout), [], []
+        for index, worker in enumerate(self._workers):
+            try:
+                descriptions.append(self.answer(index, CLOSE_SECONDS if errors else timeout))
+                worker.descendants = descendants(worker.process)
+            except LatentpilotError as error:
+                errors.append(error)
+        if errors and descriptions:
+            raise LatentpilotError(
+                f"{errors[0]}\nAnother copy of it did start. If it serves one client, or holds a port: --workers 1"
+            )
+        if errors:
+            raise errors[0]
+        return descriptions[0]
 
     def __len__(self) -> int:
-        return len(self._pipes)
+        return len(self._workers)
 
     def cpu_seconds(self) -> float:
         """The processor time that the workers have used."""
-        return sum(
-            sum(psutil.Process(process.pid).cpu_times()[:2]) for process in self._processes if process.is_alive()
-        )
+        return sum(sum(worker.process.cpu_times()[:2]) for worker in self._workers if worker.join(0) is None)
 
     def reset(self, index: int, seed: int, training: bool, with_state: bool = False, with_info: bool = False) -> None:
         """Start an episode. Training episodes follow the recipe's training-only rules, and restart by themselves."""
@@ -149,9 +159,27 @@ class EnvPool:
         self.count(reply.outcome)
         return reply.with_frames(self._slots[index])
 
+    def rows(self, seeds: Sequence[int], actors: Sequence[Actor]) -> Iterator[list[Row]]:
+        """What each decision completes, for ever. Envs take turns, so that a seed repeats."""
+        numbers = itertools.count()
+        recorders = [Recorder(self.schema, self.actions, actor, numbers) for actor in actors]
+        for index, seed in enumerate(seeds):
+            self.reset(index, seed, training=True, with_state=True)
+        for index in itertools.cycle(range(len(seeds))):
+            choice, complete = recorders[index].act(self.receive(index))
+            # It steps again while its last frame is being written.
+            self.step(index, choice)
+            yield complete
+
     def count(self, outcome: Outcome) -> None:
         self.env_steps += outcome.steps
         self.episodes += outcome.episode is not None
+        if not (self.episodes or self._quiet) and self.env_steps >= LONGEST // 10 * self.recipe.repeat * len(self):
+            self._quiet = True
+            say(
+                f"warning: No episode of {self.recipe.id} has ended yet, and it has no time limit. Each is cut off "
+                f"after {LONGEST * self.recipe.repeat:,} steps. For shorter ones: --max-episode-steps N"
+            )
         if self.timing and outcome.applied:
             self.timing = self.timing.after(outcome.steps, outcome.applied)
 
@@ -196,7 +224,7 @@ class EnvPool:
 
     def ready(self, indices: Iterable[int]) -> list[int]:
         """Wait until some of these workers have replied, and say which."""
-        pipes = {self._pipes[index]: index for index in indices}
+        pipes = {self._workers[index].pipe: index for index in indices}
         longest = min(pipes, key=lambda pipe: self._pending[pipes[pipe]])
         deadline = self._pending[pipes[longest]] + self.recipe.timeout
         replied = wait(list(pipes), max(0, deadline - time.monotonic()))
@@ -207,14 +235,14 @@ class EnvPool:
     def ask(self, index: int, method: str, *arguments: Any) -> None:
         """Call a method of the worker's `Server`. `answer` gives its result."""
         try:
-            self._pipes[index].send((method, arguments))
+            self._workers[index].pipe.send((method, arguments))
         except OSError:
             raise self._died(index) from None
         self._pending[index] = time.monotonic()
 
     def answer(self, index: int, timeout: float | None = None) -> Any:
         try:
-            error, result = self.listen(self._pipes[index], timeout)
+            error, result = self.listen(self._workers[index].pipe, timeout)
         except (EOFError, OSError):
             raise self._died(index) from None
         self._pending.pop(index, None)
@@ -236,34 +264,32 @@ class EnvPool:
         )
 
     def _died(self, index: int) -> LatentpilotError:
-        self._processes[index].join(1)
-        return LatentpilotError(
-            f"A process running {self.recipe.id} died (exit code {self._processes[index].exitcode})."
-        )
+        code = self._workers[index].join(1)
+        return LatentpilotError(f"A process running {self.recipe.id} died (exit code {code}).")
 
     def close(self) -> None:
         atexit.unregister(self.close)
-        for pipe in self._pipes:
+        for worker in self._workers:
             with suppress(OSError):
-                pipe.close()
-        deadline = time.monotonic() + _CLOSE_SECONDS
-        if self.recipe.realtime:
+                worker.pipe.close()
+        deadline = time.monotonic() + CLOSE_SECONDS
+        if self.recipe.realtime and self._workers:
             self._let_it_stop(deadline + stall_seconds(self.recipe))
         try:
-            for process in self._processes:
-                process.join(max(0, deadline + self._grace - time.monotonic()))
+            for worker in self._workers:
+                worker.join(deadline + self._grace - time.monotonic())
         finally:
-            for process in self._processes:
-                process.kill()
-                process.join()
+            for worker in self._workers:
+                worker.kill()
             self._slots.clear()
-            self._folder.cleanup()
+            shutil.rmtree(self._folder, ignore_errors=True)
 
     def _let_it_stop(self, deadline: float) -> None:
         """No number of Ctrl-Cs may kill the worker before it has sent the neutral action."""
-        while any(process.is_alive() for process in self._processes) and time.monotonic() < deadline:
+        while True:
             with suppress(KeyboardInterrupt):
-                self._processes[0].join(max(0, deadline - time.monotonic()))
+                self._workers[0].join(deadline - time.monotonic())
+                return
 
     def __enter__(self) -> "EnvPool":
         return self

@@ -3,54 +3,39 @@
 A real env's frames take the pipe too, so that a second process can drive it through a pipe of its own.
 """
 
-import multiprocessing
+import itertools
 import os
 import pickle
-import signal
-import threading
+import random
+import sys
 import time
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import numpy as np
+import psutil
 from numpy.typing import NDArray
 
+from ..dataset.shard import Deflater
 from ..errors import Fault, FaultError, LatentpilotError
 from ..realtime.guard import Guard
 from ..schema import Observation, Schema
+from ..spec import FrameSpec
 from ..system.resources import keep_freed_memory
-from .make import allow_headless, make_env
-from .player import Outcome, Player
+from .explore import Explorer
+from .make import make_env, surroundings
+from .player import Outcome, Player, Reply, View, copied
+from .process import descendants, end
+from .process import leave_signals_to_parent as leave_signals_to_parent
 from .recipe import Recipe
+from .rows import Chunk, Recorder
 
-Packers = Mapping[str, Callable[[NDArray[Any]], Any]]
-
-
-def copied(parts: Observation) -> Observation:
-    return {key: value if isinstance(value, bytes) else value.copy() for key, value in parts.items()}
-
-
-class View(NamedTuple):
-    """One moment of an env: the agent's inputs, and the state that is hidden from it."""
-
-    observation: Observation
-    state: Observation
-
-
-class Reply(NamedTuple):
-    """In training, an env restarts by itself: `view` then opens the next episode, and `last` closed the old one."""
-
-    view: View
-    outcome: Outcome
-    last: View | None = None
-
-    def with_frames(self, slots: list[Observation]) -> "Reply":
-        for view, frames in zip((self.view, self.last), slots, strict=True):
-            if view is not None:
-                view.observation.update(frames | view.observation)
-        return self
+# A worker that explores hands over at least this often. It is all that is lost if its env crashes.
+_CHUNK_SECONDS, _CHUNK_FRAMES = 0.1, 64
+Packer = Callable[[NDArray[Any]], Any]
 
 
 def map_frames(path: str, schema: Schema) -> list[Observation]:
@@ -60,13 +45,25 @@ def map_frames(path: str, schema: Schema) -> list[Observation]:
     return [{key: slots[key][slot] for key in schema.cameras} for slot in range(2)]
 
 
+def _packer(spec: FrameSpec) -> Packer:
+    deflate = Deflater()
+    return deflate if spec.layout == "HWC" else lambda frame: deflate(spec.channels_last(frame[None])[0])
+
+
+def _close(env: Any) -> None:
+    # Closing may end a launcher, and leave what it launched with no parent to be found by.
+    started = descendants(psutil.Process())
+    env.close()
+    end(started)
+
+
 class Server:
     def __init__(self, recipe: Recipe, spec: bytes, blind: bool, cleanup: ExitStack) -> None:
         self.recipe = recipe
+        cleanup.enter_context(surroundings(recipe))
         # The spec comes from our own parent process, never from a file. Reading it may import the env's package.
-        allow_headless()
         env = make_env(recipe, pickle.loads(spec))
-        cleanup.callback(env.close)
+        cleanup.callback(_close, env)
         self.guard = Guard(env, recipe) if recipe.realtime else None
         if self.guard:
             cleanup.callback(self.guard.close)
@@ -87,31 +84,53 @@ class Server:
     def attach(self, path: str) -> None:
         self.slots = map_frames(path, self.description.schema)
 
-    def reset(self, seed: int, training: bool, with_state: bool, with_info: bool, pack: Packers | None = None) -> Reply:
+    def reset(
+        self, seed: int, training: bool, with_state: bool, with_info: bool, pack: dict[str, Packer] | None = None
+    ) -> Reply:
         """The cameras in `pack` are compressed into each reply, and not copied to their slots."""
         self._pack = pack or {}
         self._with_state, self.player.with_info = with_state, with_info
+        self._seeds = random.Random(str(seed))
+        self._seed_globals(seed)
         self.player.reset(seed, training)
         return Reply(self._publish(0), Outcome())
+
+    def _seed_globals(self, seed: int) -> None:
+        """Many envs draw from these, and not from the generator that `reset` seeds."""
+        if not self.guard:
+            random.seed(seed)
+            np.random.seed(seed % 2**32)
+            if torch := sys.modules.get("torch"):
+                torch.manual_seed(seed)
 
     def step(self, choice: NDArray[Any]) -> Reply:
         outcome, last = self.player.step(choice), None
         if outcome.episode and self.player.training:
             last = self._publish(1)
+            self._seed_globals(self._seeds.randrange(2**30, 2**32))
             self.player.reset(None, training=True)
         reply = Reply(self._publish(0), outcome, last)
         if outcome.episode and not last:
             self.rest()
         return reply
 
-    def start_wandering(self, seed: int, most: int) -> Any:
-        from .rows import RandomCollector
-
-        self._wanderer = RandomCollector(self, seed)
+    def start_wandering(self, seed: int, most: int) -> Chunk:
+        """Explore from within, and compress the frames here. `wander` gives the chunks after the first."""
+        schema, actions, *_ = self.description
+        # The writer must measure the range of other frames than bytes.
+        pack = {key: _packer(spec) for key, spec in schema.cameras.items() if spec.dtype == "uint8"}
+        self._recorder = Recorder(schema, actions, Explorer(actions, seed + 1), itertools.count())
+        self._advance = partial(self.reset, seed, True, True, False, pack)
         return self.wander(most)
 
-    def wander(self, most: int) -> Any:
-        return self._wanderer.stint(most)
+    def wander(self, most: int) -> Chunk:
+        until, rows, steps = time.monotonic() + _CHUNK_SECONDS, [], 0
+        while len(rows) < min(most, _CHUNK_FRAMES) and time.monotonic() < until:
+            reply = self._advance().with_frames(self.slots)
+            choice, complete = self._recorder.act(reply)
+            self._advance = partial(self.step, choice)
+            rows, steps = rows + complete, steps + reply.outcome.steps
+        return Chunk(rows[:most], steps)
 
     def picture(self) -> NDArray[Any] | None:
         return self.player.picture()
@@ -145,21 +164,9 @@ class Server:
         return View(*map(copied, parts))
 
 
-def leave_signals_to_parent() -> None:
-    """The parent decides what a signal means, and then closes the pipe."""
-    for name in ("SIGINT", "SIGHUP", "SIGTERM"):
-        if hasattr(signal, name):
-            signal.signal(getattr(signal, name), signal.SIG_IGN)
-
-
 def serve(pipe: Any, recipe: Recipe, spec: bytes, blind: bool) -> None:
     """Answer (method, arguments) with (error, result) until the pipe closes."""
-    leave_signals_to_parent()
-    # What an env prints must not mix with a command's JSON.
-    os.dup2(2, 1)
-    if recipe.realtime:
-        _outlive_parent(recipe.timeout)
-    elif hasattr(os, "nice"):
+    if not recipe.realtime and hasattr(os, "nice"):
         # The learner is the serial part, so it goes first.
         os.nice(5)
     keep_freed_memory()
@@ -190,20 +197,6 @@ def _answer(pipe: Any, server: Server, recipe: Recipe) -> None:
         server.rest()
         answer = _explain(error, recipe), None
     pipe.send(answer)
-
-
-def _outlive_parent(seconds: float) -> None:
-    """Stay to stop the env when the command is suspended or killed, but do not hold a stuck one for ever."""
-    if hasattr(os, "setsid"):
-        os.setsid()
-
-    def follow() -> None:
-        if parent := multiprocessing.parent_process():
-            parent.join()
-            time.sleep(seconds)
-            os._exit(1)
-
-    threading.Thread(target=follow, daemon=True).start()
 
 
 def _explain(error: Exception, recipe: Recipe) -> str | Fault:

@@ -25,6 +25,9 @@ def wrap(env: Env, recipe: Recipe) -> Env:
         env = NoopStart(env, recipe)
     if recipe.atari:
         env = AtariFrames(env, recipe)
+    if recipe.stack > 1 and not recipe.realtime:
+        # Some envs know their spaces only after a reset.
+        env.reset()
     return FrameStack(env, recipe) if recipe.stack > 1 else env
 
 
@@ -145,6 +148,6 @@ class FrameStack(gym.Wrapper[Any, Any, Any, Any]):
             return self._stacks[path]
         if isinstance(value, dict):
             return {key: self._stacked(part, (*path, key), push) for key, part in value.items()}
-        if isinstance(value, tuple):
+        if isinstance(value, tuple | list) and any(camera[: len(path)] == path for camera in self._specs):
             return tuple(self._stacked(part, (*path, key), push) for key, part in enumerate(value))
         return value

@@ -1,6 +1,5 @@
 """Stands between a real env and whoever drives it: keeps the clock and the limit, and sends the neutral action."""
 
-import copy
 import math
 import threading
 import time
@@ -146,8 +145,7 @@ class Guard:
         self._pushed = self.neutral is None or not np.array_equal(self._sent, self.neutral)
         if self._limit.holds:
             self.neutral = self._sent
-        # Some envs scale the action in place.
-        return copy.copy(self._sent)
+        return self._actions.nested(self._sent)
 
     def take_applied(self) -> Applied:
         """The latest step's action, and the counts since the last call."""
@@ -200,7 +198,7 @@ class Guard:
             self._stopped, self._deadline = True, time.monotonic() + self._patience
             self._limit.stop()
             try:
-                observation, reward, *rest = self._env.step(copy.copy(self.neutral))
+                observation, reward, *rest = self._env.step(self._actions.nested(self.neutral))
                 self._deadline = math.inf
                 self._owed += float(np.asarray(reward).item())
                 if rest[0] or rest[1]:

@@ -90,19 +90,22 @@ def approach(last: Any, wish: Any, strain: Any, together: bool) -> Any:
 def _action(name: str, values: tuple[float, ...], actions: ActionMap, env: str) -> Any:
     if len(values) != len(actions.low):
         raise LatentpilotError(f"{name} has {len(values)} values, but an action of {env} has {len(actions.low)}.")
-    whole = np.dtype(actions.dtype).kind != "f"
-    given = np.array(values, float if whole else actions.dtype)
-    if not ((given >= actions.low) & (given <= actions.high)).all() or (whole and (given % 1).any()):
-        ranges = ", ".join(f"{low:g}..{high:g}" for low, high in zip(actions.low, actions.high, strict=True))
-        raise LatentpilotError(f"{name} is not an action of {env}, which takes {'whole numbers in ' * whole}{ranges}.")
+    given = np.array(values, actions.dtype if "float" in actions.dtype else float)
+    if not ((given >= actions.low) & (given <= actions.high)).all() or (given[actions.whole] % 1).any():
+        limits = zip(actions.whole, actions.low, actions.high, strict=True)
+        ranges = ", ".join(f"{'whole numbers in ' * int(whole)}{low:g}..{high:g}" for whole, low, high in limits)
+        raise LatentpilotError(f"{name} is not an action of {env}, which takes {ranges}.")
     return int(given[0]) if actions.kind == "discrete" else given.astype(actions.dtype).reshape(actions.shape)
 
 
 def _strain(values: float | tuple[float, ...], actions: ActionMap, env: str) -> NDArray[np.float64]:
     if actions.classes:
         raise LatentpilotError(f"--max-change is for continuous actions, and those of {env} are discrete.")
-    most = np.array(values, float).reshape(-1)
-    if len(most) not in (1, len(actions.low)):
-        raise LatentpilotError(f"--max-change takes one value, or {len(actions.low)} for the actions of {env}.")
-    moves = np.array(actions.matrix).T if actions.matrix else np.diag(np.subtract(actions.high, actions.low) / 2)
-    return moves / most
+    # A class has no halfway, so it changes at once.
+    gradual, most = np.array(actions.types or [""] * len(actions.low)) != "class", np.full(len(actions.low), np.inf)
+    if np.size(values) not in (1, gradual.sum()):
+        raise LatentpilotError(f"--max-change takes one value, or {gradual.sum()} for the continuous actions of {env}.")
+    most[gradual] = values
+    if actions.matrix:
+        return np.array(actions.matrix).T / most
+    return np.diag((np.subtract(actions.high, actions.low) / 2 / most).repeat(actions.widths))

@@ -69,7 +69,7 @@ def test_a_failing_env_keeps_the_frames_and_leaves_no_worker(tmp_path, user_env,
         collect(Recipe(user_env("Failing"), {"how": how}, timeout=1.5), tmp_path, 1000)
     # A worker hands over every 64 frames, and fails after 150.
     assert len(Dataset(tmp_path)) >= 128
-    assert not [child for child in psutil.Process().children() if "spawn_main" in " ".join(child.cmdline())]
+    assert not [child for child in psutil.Process().children() if "envs.process" in " ".join(child.cmdline())]
 
 
 @pytest.mark.parametrize("space", [spaces.Box(-1, 1, (1,)), spaces.Discrete(5)])
