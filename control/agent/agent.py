@@ -10,6 +10,7 @@ from torch import Tensor
 from ...ae.device import torch_threads
 from ...ae.encoder import Encoder
 from ...data.envs.actions import ActionMap
+from ...data.envs.drawing import as_frame
 from ...data.envs.pool import EnvPool
 from ...data.envs.recipe import Recipe
 from ...data.errors import LatentpilotError
@@ -54,15 +55,18 @@ class Agent:
         self._pilot.reset()
         self._steps = 0
 
-    def act(self, observation: Any, info: Mapping[str, Any] | None = None, frame: NDArray[Any] | None = None) -> Any:
+    def act(self, observation: Any, info: Mapping[str, Any] | None = None, frame: Any = None) -> Any:
         """The env's action for its observation, or for its rendered frame if that is all that the agent learned from.
 
         An agent that observes values from `info`, or the rendered `frame` beside other inputs, needs those too.
         """
         if self._steps % self.interface.recipe.repeat == 0:
-            self._choice = self._pilot.act(self.interface.schema.select(observation, info, frame))
+            self.choice = self._pilot.act(self._select(observation, info, frame))
         self._steps += 1
-        return self.interface.actions.to_env(self._choice)
+        return self.interface.actions.nested(self.interface.actions.to_env(self.choice))
+
+    def _select(self, observation: Any, info: Mapping[str, Any] | None, frame: Any) -> Observation:
+        return self.interface.schema.select(as_frame(observation), info, as_frame(frame))
 
     def margin(self) -> float:
         """By how little the latest discrete choice beat the next best, as a share of their scores."""
@@ -72,13 +76,11 @@ class Agent:
     def has_drift(self) -> bool:
         return self.drift_detector is not None
 
-    def drift(
-        self, observation: Any, info: Mapping[str, Any] | None = None, frame: NDArray[Any] | None = None
-    ) -> float:
+    def drift(self, observation: Any, info: Mapping[str, Any] | None = None, frame: Any = None) -> float:
         """How unlike the encoder's data the frames are: above 1, the agent is lost. It takes what `act` takes."""
         if self.drift_detector is None:
             raise LatentpilotError(NO_DRIFT)
-        return self.drift_detector.score(self.interface.schema, self.interface.schema.select(observation, info, frame))
+        return self.drift_detector.score(self.interface.schema, self._select(observation, info, frame))
 
     def pilots(self, pool: EnvPool) -> list["Pilot"]:
         """One pilot per worker. Refuses an env with other cameras, sensors or actions than this agent knows."""

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ...data.envs.worker import Reply
+from ...data.envs.player import Reply
 from .agent import Agent, Pilot
 
 _KEPT = 512

@@ -3,12 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
-from ...data.envs.player import Episode
+from ...data.envs.player import Episode, Reply
 from ...data.envs.pool import EnvPool
-from ...data.envs.worker import Reply
 from ...data.errors import LatentpilotError
 from ...data.system.budget import Budget, stop_requested
-from ...data.system.progress import Progress
+from ...data.system.progress import Progress, figure
 from .agent import Pilot
 
 # Decisions after which an episode of an env with no time limit is taken to be endless.
@@ -48,14 +47,13 @@ def play(
     pilots = agent.pilots(pool)
     upcoming = iter(enumerate(seeds))
     playing: dict[int, int] = {}
-    decisions = [0] * len(pool)
     finished: dict[int, Episode] = {}
 
     def start_next(worker: int) -> None:
         playing.pop(worker, None)
         # A reset may move a real env, so none follows Ctrl-C.
         if not stop_requested() and (entry := next(upcoming, None)):
-            playing[worker], decisions[worker] = entry[0], 0
+            playing[worker] = entry[0]
             pilots[worker].reset()
             pool.reset(worker, entry[1], training=False)
 
@@ -72,12 +70,9 @@ def play(
                 start_next(worker)
                 if progress:
                     mean = sum(episode.total_reward for episode in finished.values()) / len(finished)
-                    progress.update(len(finished) / len(seeds), f"{len(finished)} episodes, return {mean:.1f}")
-            elif pool.time_limit is None and decisions[worker] >= ENDLESS:
-                raise never_ends(pool, ENDLESS * pool.recipe.repeat)
+                    progress.update(len(finished) / len(seeds), f"{len(finished)} episodes, return {figure(mean)}")
             else:
                 assert choice is not None
-                decisions[worker] += 1
                 pool.step(worker, choice)
     pool.rest()
     # Taking every finished episode would favour the short ones.

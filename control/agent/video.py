@@ -11,8 +11,8 @@ from PIL import Image
 
 from ...ae.picture import to_picture
 from ...ae.preprocess import as_tensor
+from ...data.envs.player import Reply
 from ...data.envs.pool import EnvPool
-from ...data.envs.worker import Reply
 from ...data.errors import LatentpilotError, import_extra
 from ...data.system.files import WRITER, atomic, check_file_free
 from .agent import Agent, Pilot

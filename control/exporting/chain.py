@@ -37,12 +37,15 @@ def _batch(schema: Schema, inputs: Sequence[Tensor]) -> dict[str, Tensor]:
 
 
 class _ToEnv(nn.Module):
-    """`ActionMap.to_env`, which for any kind of action is a linear map and a clip."""
+    """`ActionMap.to_env`, which is a linear map and a clip, but for classes that are chosen by their scores."""
 
     matrix: Tensor
     offset: Tensor
     low: Tensor
     high: Tensor
+    whole: Tensor
+    scored: Tensor
+    sources: Tensor
 
     def __init__(self, actions: ActionMap) -> None:
         super().__init__()
@@ -52,14 +55,18 @@ class _ToEnv(nn.Module):
         elif actions.matrix:
             matrix, offset = np.array(actions.matrix), np.zeros(len(low))
         else:
-            matrix, offset = np.diag((high - low) / 2), (low + high) / 2
-        for name, values in {"matrix": matrix.T, "offset": offset, "low": low, "high": high}.items():
+            matrix, offset = np.diag((high - low) / 2).repeat(actions.widths, 1), (low + high) / 2
+        buffers = {"matrix": matrix.T, "offset": offset, "low": low, "high": high, "whole": actions.whole}
+        for name, values in (buffers | {"scored": actions.widths > 1, "sources": actions.sources}).items():
             self.register_buffer(name, torch.tensor(values))
         self._shape, self._dtype = actions.shape, _dtype(actions.dtype)
+        self._scores, self._rounds = not actions.matrix and actions.widths.max() > 1, actions.whole.any()
 
     def forward(self, choice: Tensor) -> Tensor:
         action = choice.double() @ self.matrix + self.offset
-        action = action if self._dtype.is_floating_point else action.round()
+        if self._scores:
+            action = torch.where(self.scored, self.low + choice[0][self.sources].argmax(1), action)
+        action = torch.where(self.whole, action.round(), action) if self._rounds else action
         return action.clamp(self.low, self.high).to(self._dtype).reshape(self._shape)
 
 

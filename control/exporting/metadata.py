@@ -3,6 +3,8 @@
 import json
 from typing import Any
 
+import msgspec
+
 from ...data.schema import Schema
 from ...data.spec import FrameSpec
 from ..agent.agent import Interface
@@ -24,6 +26,7 @@ def describe(schema: Schema, interface: Interface | None, has_drift: bool, hz: f
         actions = interface.actions
         facts |= {"control_hz": hz, "action_repeat": interface.recipe.repeat}
         facts |= {"action_low": actions.low, "action_high": actions.high}
+        facts |= {"action_nesting": msgspec.to_builtins(actions.nesting)} if actions.nesting else {}
     return {name: json.dumps(value) for name, value in facts.items()}
 
 

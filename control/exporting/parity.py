@@ -32,12 +32,8 @@ class Parity(NamedTuple):
 
 class _Model:
     def __init__(self, model: bytes, schema: Schema, drift_detector: DriftDetector | None, name: str) -> None:
-        self._session, self._schema, self._drift_detector, self._name = (
-            open_session(model, name),
-            schema,
-            drift_detector,
-            name,
-        )
+        self._session, self._schema = open_session(model, name), schema
+        self._drift_detector, self._name = drift_detector, name
         self.inputs = self._session.get_inputs()
 
     def feed(self, observation: Observation) -> Observation:
@@ -62,6 +58,12 @@ class _Model:
         return float(errors.max())
 
 
+def _tied(agent: Agent, memory: NDArray[Any]) -> bool:
+    if agent.interface.actions.classes:
+        return agent.margin() < _TIE
+    return np.allclose(memory[1 : 1 + len(agent.choice)], agent.choice, 0, _TIE)
+
+
 def check_agent(serialised: bytes, agent: Agent, moments: Iterable[Moment], name: str) -> Parity:
     """Both keep their own memory throughout each episode."""
     schema, actions = agent.interface.schema, agent.interface.actions
@@ -77,8 +79,10 @@ def check_agent(serialised: bytes, agent: Agent, moments: Iterable[Moment], name
         # After an episode's lone first step, decisions and the steps that repeat them see different frames.
         for _ in range(1 if fresh else agent.interface.recipe.repeat):
             action, memory, *_ = model.run(feed | {model.inputs[-1].name: memory})
-            expected = agent.act(feed, frame=feed.get(schema.render_key or ""))
-            if fresh := bool(actions.classes) and not np.array_equal(action, expected) and agent.margin() < _TIE:
+            agent.act(feed, frame=feed.get(schema.render_key or ""))
+            expected = actions.to_env(agent.choice)
+            # Where a whole number is about to tip over, rounding alone may decide.
+            if fresh := bool(np.ravel(action != expected)[actions.whole].any()) and _tied(agent, memory):
                 break
             errors.append(model.compare("action", action, expected, allowed))
     agent.reset()

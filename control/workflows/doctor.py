@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from ...data.checks.examine import examine
 from ...data.envs.pool import EnvPool
+from ...data.envs.recipe import refuse_given
 from ...data.errors import Fault
 from ...data.realtime.guard import Timing
 from ...data.system.budget import Budget
@@ -37,7 +38,9 @@ def doctor(
 ) -> Diagnosis:
     """Try `env` for a few seconds and name its faults, and those of its frames as `encoder` sees them."""
     budget = Budget()
+    refuse_given({"checks": not (settings or {}).get("checks", True)}, "doctor makes every check", "checks")
     if encoder is None:
+        refuse_given({"--device": device != "cpu"}, "it is where an --encoder runs", "--device")
         chosen = resolve(env, config, settings)
     else:
         # Without an encoder, torch is never imported.

@@ -4,11 +4,12 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean, pstdev
+from typing import Any
 
 from ...data.envs.make import names_code
-from ...data.envs.player import success_rate
+from ...data.envs.player import Reply, success_rate
 from ...data.envs.pool import EnvPool
-from ...data.envs.worker import Reply
+from ...data.envs.recipe import TRAINING_ONLY, refuse_given
 from ...data.errors import LatentpilotError
 from ...data.realtime.guard import Timing
 from ...data.system.budget import Budget, stop_gently, stop_requested
@@ -29,12 +30,17 @@ class Evaluation:
     """Episode i was reset with seed `seed + i`. The scores are None if it was stopped before one had ended.
 
     `lost_share` is the share of decisions with a drift above 1. It and `mean_drift` are None with no drift score.
+    `max_episode_steps` is the time limit in force. `cut_episodes` had stalled or would not end, and were cut off.
     """
 
+    env: str
+    env_args: dict[str, Any]
+    max_episode_steps: int | None
     mean_return: float | None
     std_return: float | None
     returns: list[float]
     lengths: list[int]
+    cut_episodes: int
     success_rate: float | None
     uses_images: bool | None
     mean_drift: float | None
@@ -61,6 +67,8 @@ def evaluate(
     """Play fresh episodes of the agent's env, or of `env`, with its own physics, reward and time limit."""
     if episodes < 1:
         raise LatentpilotError(f"Play one episode or more, not {episodes}.")
+    refuse_given(settings, "evaluation plays the env as it is", "checks", *TRAINING_ONLY)
+    refuse_given({"--force": force and video is None}, "only a --video is written", "--force")
     agent = agent if isinstance(agent, Agent) else load_agent(agent, device)
     stored = agent.interface.recipe
     if env is None and not stored.id:
@@ -71,6 +79,9 @@ def evaluate(
             "If you trust it, pass it with --env."
         )
     chosen = resolve(env or stored.id, config, {"preset": False, **(settings or {})}, stored)
+    if chosen.env.realtime:
+        given = {"--seed": seed, "--workers": (settings or {}).get("workers", 1) != 1}
+        refuse_given(given, "a real env is never reseeded or copied", *given)
     if video is not None:
         check_video(Path(video), force)
     with EnvPool(chosen.env, min(episodes, chosen.workers or default_workers())) as pool:
@@ -90,24 +101,27 @@ def evaluate_on(
     """Evaluate in a borrowed pool."""
     image_use, path = ImageUse(agent), None if video is None or stop_requested() else Path(video)
     drifts: list[float] = []
+    cut: list[int] = []
 
-    def note_drift(episode: int, worker: int, reply: Reply, pilot: Pilot) -> None:
+    def note(episode: int, worker: int, reply: Reply, pilot: Pilot) -> None:
+        if reply.outcome.cut:
+            cut.append(episode)
         if agent.drift_detector and not reply.outcome.episode:
             drifts.append(agent.drift_detector.score(agent.interface.schema, reply.view.observation))
 
     with Progress("evaluate") as progress, ExitStack() as stack:
-        watchers = [
-            image_use.watch,
-            note_drift,
-            *([stack.enter_context(film(path, pool, agent, force))] if path else []),
-        ]
+        watchers = [image_use.watch, note, *([stack.enter_context(film(path, pool, agent, force))] if path else [])]
         played = play(pool, agent, range(seed, seed + episodes), budget, progress, watchers, overtime)
     returns = [episode.total_reward for episode in played]
     return Evaluation(
+        env=pool.recipe.id,
+        env_args=pool.recipe.args,
+        max_episode_steps=pool.time_limit,
         mean_return=fmean(returns) if played else None,
         std_return=pstdev(returns) if played else None,
         returns=returns,
         lengths=[episode.length for episode in played],
+        cut_episodes=sum(episode < len(played) for episode in cut),
         success_rate=success_rate(played),
         uses_images=image_use.uses_images() if played else None,
         mean_drift=fmean(drifts) if drifts else None,

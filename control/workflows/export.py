@@ -1,9 +1,10 @@
 """`latentpilot export`."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 from ...ae.device import torch_threads
@@ -14,7 +15,7 @@ from ...data.checks.trial import Moment, wander
 from ...data.dataset.reader import Dataset
 from ...data.envs.make import names_code
 from ...data.envs.pool import EnvPool, env_seeds
-from ...data.envs.recipe import Recipe
+from ...data.envs.recipe import TRAINING_ONLY, Recipe, refuse_given
 from ...data.errors import LatentpilotError, import_extra
 from ...data.importers.opening import open_frames
 from ...data.schema import IMAGE, Schema
@@ -71,15 +72,23 @@ def export(
     name = "The agent" if isinstance(agent, Agent) else agent.name if isinstance(agent, Encoder) else str(agent)
     stored = subject.interface.recipe if isinstance(subject, Agent) else next(iter(subject.values())).info.recipe
     env = env or (None if dataset else _stored_env(stored, name))
-    hz = hz or (stored.hz if stored else None)
+    given = {"--hz": hz, "--seed": seed, "--config": config, **(settings or {})}
+    refuse_given(given, "the check plays the env as it is", "checks", *TRAINING_ONLY)
+    if isinstance(subject, Agent):
+        refuse_given(given, "the file acts as the agent learned to", "env.repeat", "env.max_change")
+    else:
+        refuse_given(given, "an encoder alone has no control rate", "--hz")
+    if env is None:
+        refuse_given(given, "no env is played with --dataset alone", "--seed", "--config", *settings or ())
     check_file_free(out, force)
     with ExitStack() as stack:
         stack.enter_context(locked(out))
         sources: list[Source] = [stack.enter_context(open_frames(dataset))] if dataset else []
         if env:
             chosen = resolve(env, config, {"preset": False, **(settings or {})}, stored)
-            sources.append(pool := stack.enter_context(EnvPool(chosen.env, 1)))
-            hz = hz or pool.fps
+            sources.append(stack.enter_context(EnvPool(chosen.env, 1)))
+            stored = chosen.env
+        hz = hz or (stored and stored.hz) or (sources[-1].fps if isinstance(sources[-1], EnvPool) else None)
         stack.enter_context(torch_threads(1))
         if isinstance(subject, Agent):
             model, has_drift, parity = _export_agent(subject, sources, hz, seed, name)
@@ -121,7 +130,7 @@ def _export_agent(
         else:
             streams.append(_frames(source, schema, agent.policy_input.encoders, seed))
     model = build(AgentStep(agent), name, describe(schema, agent.interface, agent.has_drift, hz))
-    return model, agent.has_drift, check_agent(model, agent, _joined(streams), name)
+    return model, agent.has_drift, check_agent(model, agent, chain(*streams), name)
 
 
 def _export_encoders(
@@ -136,7 +145,7 @@ def _export_encoders(
     streams, step = [_frames(source, schema, encoders, seed) for source in sources], EncoderStep(schema, encoders)
     has_drift = step.drift_detector is not None
     model = build(step, name, describe(schema, None, has_drift, None))
-    return model, has_drift, check_encoders(model, schema, encoders, step.drift_detector, _joined(streams), name)
+    return model, has_drift, check_encoders(model, schema, encoders, step.drift_detector, chain(*streams), name)
 
 
 def _frames(source: Source, schema: Schema, encoders: Mapping[str, Encoder], seed: int) -> Iterator[Moment]:
@@ -148,7 +157,3 @@ def _frames(source: Source, schema: Schema, encoders: Mapping[str, Encoder], see
     if isinstance(source, Dataset):
         return recorded(source, schema, names)
     return wander(source, env_seeds(seed, "check", 1)[0], SAMPLES)
-
-
-def _joined(streams: Iterable[Iterator[Moment]]) -> Iterator[Moment]:
-    return (moment for stream in streams for moment in stream)

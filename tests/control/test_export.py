@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import guest_envs
 import gymnasium as gym
 import numpy as np
 import onnxruntime
@@ -165,6 +166,43 @@ def test_the_documented_loop_scores_as_evaluate_does_without_torch(exported):
     assert float(done.stdout.split()[-1]) == pytest.approx(scored.mean_return, abs=1e-3)
     assert 0 < scored.mean_drift < 2
     assert scored.lost_share < 0.5
+
+
+def test_nested_actions_are_played_and_exported(tmp_path):
+    env = f"{guest_envs.__file__}:Gripper"
+    agent = control.load_agent(make_agent(tmp_path, Recipe(env), "sac"))
+    assert agent.act(guest_envs.Gripper().reset(seed=0)[0]) in guest_envs.Gripper().action_space
+    result = control.export(agent, tmp_path / "a.onnx", env=env)
+    assert result.max_action_error < 1e-4 and result.checked_steps > 290
+    facts = onnxruntime.InferenceSession(result.file).get_modelmeta().custom_metadata_map
+    assert [part["key"] for part in json.loads(facts["action_nesting"])["parts"]] == ["move", "hand"]
+
+
+def test_an_evaluation_names_what_was_played_and_scores_a_stalled_episode(tmp_path):
+    env = f"{guest_envs.__file__}:Unending"
+    agent = make_agent(tmp_path, Recipe(env, {"wanders": True}, max_episode_steps=9), "sac")
+    played = control.evaluate(agent, env=env, episodes=1)
+    assert (played.env, played.env_args) == (env, {"wanders": True})
+    assert (played.max_episode_steps, played.cut_episodes) == (9, 0)
+    unlimited = {"env.args.wanders": False, "env.max_episode_steps": None}
+    played = control.evaluate(agent, env=env, episodes=1, settings=unlimited)
+    assert (played.returns, played.max_episode_steps, played.cut_episodes) == ([0], None, 1)
+
+
+def test_an_option_that_would_do_nothing_is_refused(exported, tmp_path):
+    agent, frames, out = exported[0] / "agent", exported[0] / "frames", tmp_path / "a.onnx"
+    real = {"env.realtime": True, "env.hz": 20, "env.neutral": [0, 0]}
+    for name, call in {
+        "env.cut": lambda: control.evaluate(agent, settings={"env.cut": 5}),
+        "--force": lambda: control.evaluate(agent, force=True),
+        "--seed": lambda: control.evaluate(agent, seed=3, settings=real),
+        "env.repeat": lambda: control.export(agent, out, settings={"env.repeat": 2}),
+        "env.args.size": lambda: control.export(agent, out, dataset=frames, settings={"env.args.size": 9}),
+        "--hz": lambda: control.export(agent / "encoder.safetensors", out, dataset=frames, hz=5),
+        "--device": lambda: control.doctor("latentpilot/Reach-v0", device="cuda"),
+    }.items():
+        with pytest.raises(LatentpilotError, match=f"^{name} would have no effect"):
+            call()
 
 
 def test_only_our_own_file_is_replaced(exported, tmp_path):
