@@ -1,6 +1,6 @@
 """The parts of an observation, their order and their roles."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -69,40 +69,58 @@ class Schema(Record, frozen=True):
 
     def select(self, observation: Any, info: Mapping[str, Any] | None = None, frame: Any = None) -> Observation:
         """Pick the agent's inputs, by flat key, from an observation or a batch of them."""
-        found = dict(leaves(observation, IMAGE))
-        if not isinstance(observation, Mapping | tuple):
+        keys = self.keys
+        found = dict(leaves(observation, IMAGE, keys))
+        if not isinstance(observation, Mapping):
             found[STATE] = observation
         if self.render_key and frame is not None:
             found[self.render_key] = frame
-        elif self.rendered and len(self.keys) > 1:
+        elif self.rendered and len(keys) > 1:
             raise LatentpilotError("This agent also sees the rendered frame. Pass frame=env.render() as well.")
         if info is not None and self.reads_info:
-            found = self._blank_info() | dict(leaves({"info": info}, "")) | found
-        if missing := [key for key in self.keys if key not in found]:
+            found = self._blank_info() | dict(leaves({"info": info}, "", keys)) | found
+        if missing := [key for key in keys if key not in found]:
             advice = " Pass the env's info as well." if missing[0].startswith(INFO) else ""
             raise LatentpilotError(f"The observation lacks {', '.join(missing)}; it has {', '.join(found)}.{advice}")
-        return {key: self._as_array(key, found[key], info is not None) for key in self.keys}
+        return {key: self._as_array(key, found[key], info is not None) for key in keys}
 
     def _as_array(self, key: str, value: Any, single: bool) -> NDArray[Any]:
         # Nothing declares the type of a value in info, so it may be an int at one step and a float at the next.
         loose = single and key in self.sensors and key.startswith(INFO)
-        return np.ravel(value).astype(np.float32) if loose else np.asarray(value)
+        return np.ravel(value).astype(float) if loose else np.asarray(value)
 
     def _blank_info(self) -> Observation:
         """Many envs fill in `info` only from the first step on."""
-        blanks = {key: np.zeros(sensor.size, np.float32) for key, sensor in self.sensors.items()}
+        blanks = {key: np.zeros(sensor.size) for key, sensor in self.sensors.items()}
         blanks |= {key: np.zeros(spec.shape, spec.dtype) for key, spec in self.cameras.items()}
         return {key: blank for key, blank in blanks.items() if key.startswith(INFO)}
 
 
-def leaves(tree: Any, bare: str, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Walk a nested observation or space. Keys join with "/", and one with no nesting is named `bare`."""
-    if isinstance(tree, Mapping):
-        children = tree.items()
-    elif isinstance(tree, tuple | spaces.Tuple):
-        children = enumerate(tree)
+def leaves(tree: Any, bare: str, keys: Collection[str] | None = None) -> Iterable[tuple[str, Any]]:
+    """The parts of a nested observation or space. Keys join with "/", and one with no nesting is named `bare`.
+
+    A list or a tuple may be a `Tuple`'s parts or a `Box`'s numbers, and the `keys` that are wanted tell which.
+    """
+    found = list(_walk(tree, "", (), keys))
+    parts = {name or bare: leaf for name, _, leaf in found}
+    if len(parts) == len(found):
+        return parts.items()
+    # Keys that join to one name get primes, in an order that does not depend on a dict's own.
+    names: dict[tuple[Any, ...], str] = {}
+    for name, path, _ in sorted(found, key=lambda entry: repr(entry[1])):
+        name = name or bare
+        while name in names.values():
+            name += "'"
+        names[path] = name
+    return [(names[path], leaf) for _, path, leaf in found]
+
+
+def _walk(tree: Any, name: str, path: tuple[Any, ...], keys: Collection[str] | None) -> Iterator[tuple[str, Any, Any]]:
+    prefix, numbered = name and f"{name}/", isinstance(tree, tuple | spaces.Tuple)
+    if keys is not None and isinstance(tree, tuple | list):
+        numbered = any(key.startswith(prefix) and key[len(prefix) :][:1].isdigit() for key in keys)
+    if numbered or isinstance(tree, Mapping):
+        for key, child in tree.items() if isinstance(tree, Mapping) else enumerate(tree):
+            yield from _walk(child, f"{prefix}{key}", (*path, key), keys)
     else:
-        yield prefix or bare, tree
-        return
-    for key, child in children:
-        yield from leaves(child, bare, f"{prefix}/{key}" if prefix else str(key))
+        yield name, path, tree

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, cast
+from urllib.parse import quote, unquote
 
 import h5py
 import numpy as np
@@ -37,8 +38,13 @@ def _open_frames(path: Path, key: str) -> h5py.h5d.DatasetID:
     return _array(h5py.File(path, "r"), f"frames/{key}").id
 
 
+def _find(file: h5py.File, name: str) -> object:
+    """Looks in both places where `array_paths` may have put it."""
+    return next((file[path] for path in (quote(name, safe=""), name) if path in file), None)
+
+
 def _array(file: h5py.File, name: str) -> h5py.Dataset:
-    array = file[name]
+    array = _find(file, name)
     if not isinstance(array, h5py.Dataset) or not array.shape or array.dtype.kind not in "biuf":
         raise ValueError(f'"{name}" is not an array of numbers')
     return array
@@ -106,7 +112,8 @@ class Dataset:
         starts = (np.diff(recording) != 0) | (np.diff(episode) != 0) | (np.diff(step) != 1)
         self.episode: NDArray[np.int64] = np.concatenate([[0], np.cumsum(starts)])
 
-    def _note_column(self, name: str, item: object) -> None:
+    def _note_column(self, path: str, item: object) -> None:
+        name = path if "/" in path else unquote(path)
         known = name in ("episode", "step", *self.columns) or name.startswith("frames/")
         if isinstance(item, h5py.Dataset) and not known:
             self.columns.append(name)
@@ -155,21 +162,21 @@ class Dataset:
 
     def column(self, name: str) -> NDArray[Any]:
         """One value per frame of "action", "reward", "terminal" or "sensors/NAME"; NaN where it is unknown."""
-        if name not in self.columns:
-            raise LatentpilotError(f'{self} has no "{name}"; it has {", ".join(self.columns) or "frames alone"}.')
         column = None
         for number, path in enumerate(self._shards):
             with _reading(path), h5py.File(path, "r") as file:
-                values = _read(file, name) if name in file else None
-            if values is None:
-                continue
+                if not isinstance(_find(file, name), h5py.Dataset):
+                    continue
+                values = _read(file, name)
             if column is None:
                 column = np.full((len(self), *values.shape[1:]), np.nan, values.dtype)
             if column.shape[1:] != values.shape[1:]:
                 raise LatentpilotError(f'"{name}" has different shapes in the recordings of {self}.')
             here = self._shard == number
             column[here] = values[self._row[here]]
-        return cast(NDArray[Any], column)
+        if column is None:
+            raise LatentpilotError(f'{self} has no "{name}"; it has {", ".join(self.columns) or "frames alone"}.')
+        return column
 
 
 def is_dataset(path: PathLike) -> bool:

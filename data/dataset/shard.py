@@ -3,8 +3,10 @@
 import json
 import math
 import struct
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import numpy as np
 from isal import isal_zlib
@@ -22,7 +24,7 @@ KIND = "dataset"
 VERSION = 1
 HEADER = "latentpilot"
 SHARDS = "shard-*.h5"
-UNFINISHED = ".shard-*.h5"
+UNFINISHED = ".shard-*.latentpilot-tmp.h5"
 
 
 def _named_by_its_header(path: Path) -> bool:
@@ -59,6 +61,13 @@ class ShardHeader(Record, frozen=True):
     actions: ActionMap | None = None
     kind: str = KIND
     version: int = VERSION
+
+
+def array_paths(names: Collection[str]) -> list[str]:
+    """Where arrays lie in a shard. A name that HDF5 would change, or put inside another array, is percent-encoded."""
+    inside = tuple(f"{name}/" for name in names)
+    odd = [name.startswith(inside) or "\0" in name or {"", "."} & {*name.split("/")} for name in names]
+    return [quote(name, safe="") if is_odd else name for name, is_odd in zip(names, odd, strict=True)]
 
 
 def check_frame_size(name: str, shape: tuple[int, ...], dtype: DTypeLike = "uint8") -> None:

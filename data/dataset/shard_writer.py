@@ -24,7 +24,7 @@ from ..errors import LatentpilotError
 from ..spec import FrameSpec
 from ..system.files import commit, make_folder
 from ..system.stored import dump_header
-from .shard import HEADER, UNFINISHED, Deflater, ShardHeader, check_frame_size
+from .shard import HEADER, UNFINISHED, Deflater, ShardHeader, array_paths, check_frame_size
 
 
 class Row(NamedTuple):
@@ -115,7 +115,7 @@ def _writing(path: Path, new: bool) -> Iterator[tuple[h5py.File, _Disk]]:
             disk.check()
 
 
-class Draft:
+class ShardWriter:
     """Writes up to `most` frames per camera, each (H, W, C), into a new file. Use it in a `with` block."""
 
     def __init__(self, path: Path, cameras: Mapping[str, FrameSpec], most: int) -> None:
@@ -131,11 +131,10 @@ class Draft:
         }
         with ExitStack() as stack:
             file, self._disk = stack.enter_context(_writing(path, new=True))
+            names = array_paths([f"frames/{key}" for key in cameras])
             self._frames = {
-                key: file.create_dataset(
-                    f"frames/{key}", (most, *spec.hwc), spec.dtype, chunks=(1, *spec.hwc), compression="gzip"
-                )
-                for key, spec in cameras.items()
+                key: file.create_dataset(name, (most, *spec.hwc), spec.dtype, chunks=(1, *spec.hwc), compression="gzip")
+                for (key, spec), name in zip(cameras.items(), names, strict=True)
             }
             self._open = stack.pop_all()
 
@@ -162,17 +161,21 @@ class Draft:
             cameras[key] = replace(cameras[key], low=low, high=high)
         return cameras
 
-    def __enter__(self) -> "Draft":
+    def __enter__(self) -> "ShardWriter":
         return self
 
     def __exit__(self, *_: object) -> None:
         self._open.close()
 
 
+Draft = ShardWriter
+
+
 def commit_draft(draft: Path, path: Path, header: ShardHeader, rows: Sequence[Row]) -> None:
     """Make a finished draft the shard at `path`."""
+    columns = _columns(rows)
     with _writing(draft, new=False) as (file, _):
-        for name, column in _columns(rows).items():
+        for name, column in zip(array_paths(columns), columns.values(), strict=True):
             file.create_dataset(name, data=column, fletcher32=True)
         file.attrs[HEADER] = dump_header(header)
     try:

@@ -16,7 +16,7 @@ from ..schema import Schema
 from ..spec import FrameSpec
 from ..system.files import PathLike, temporary_name
 from .shard import ShardHeader
-from .shard_writer import Draft, Row, commit_draft, drafting_in, new_recording, shard_path
+from .shard_writer import Row, ShardWriter, commit_draft, drafting_in, new_recording, shard_path
 
 SHARD_FRAMES = 10_000
 SHARD_SECONDS = 20.0
@@ -44,7 +44,7 @@ class DatasetWriter:
         self._shards = 0
         self._lengths: dict[int, int] = {}
         self._shapes: dict[str, tuple[int, ...]] = {}
-        self._draft: Draft | None = None
+        self._draft: ShardWriter | None = None
         self._rows: list[Row] = []
         self._opened = 0.0
         self._cleanup = ExitStack()
@@ -83,12 +83,12 @@ class DatasetWriter:
         if len(self._rows) >= SHARD_FRAMES or time.monotonic() - self._opened > SHARD_SECONDS:
             self.flush()
 
-    def _open(self) -> Draft:
+    def _open(self) -> ShardWriter:
         self._shards += 1
         with ExitStack() as stack:
             stack.enter_context(drafting_in(self.folder))
             stack.callback(temporary_name(self._path).unlink, missing_ok=True)
-            self._draft = stack.enter_context(Draft(temporary_name(self._path), self._cameras, SHARD_FRAMES))
+            self._draft = stack.enter_context(ShardWriter(temporary_name(self._path), self._cameras, SHARD_FRAMES))
             self._cleanup = stack.pop_all()
         self._rows, self._opened = [], time.monotonic()
         return self._draft

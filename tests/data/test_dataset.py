@@ -186,11 +186,13 @@ os._exit(9)
 """
     assert python(code, tmp_path).returncode == 9
     (left,) = tmp_path.glob(".*")
+    (mine := tmp_path / ".shard-mine.h5").touch()
     with DatasetWriter(tmp_path, Dataset(tmp_path).cameras) as live:
         live.add(0, {"image": np.zeros((16, 20, 3), np.uint8)})
         assert not left.exists()
         write(tmp_path)
     assert len(Dataset(tmp_path)) == 13
+    mine.unlink()
     left.touch()
     with OutputFolder(tmp_path, DATASET_FILES, force=True) as output:
         write(output.path)
