@@ -1,7 +1,7 @@
 from .dataset.reader import Dataset as Dataset
 from .dataset.record import record as record
 from .dataset.writer import DatasetWriter as DatasetWriter
-from .envs.flat_keys import FlatKeys as FlatKeys
+from .envs.inputs import FlatKeys as FlatKeys
 from .envs.make import make_env as make_env
 from .envs.pool import EnvPool as EnvPool
 from .envs.recipe import Recipe as Recipe

@@ -4,6 +4,7 @@ import math
 from typing import Any, Literal
 
 import numpy as np
+from msgspec import UNSET, UnsetType
 from msgspec.structs import replace
 from numpy.typing import DTypeLike, NDArray
 
@@ -20,7 +21,7 @@ MAX_CHANNELS = 16
 # Frames of up to 160x120 are learned at their own size; larger ones are shrunk to about 80x80.
 KEPT_AREA = 160 * 120
 SHRUNK_AREA = 80 * 80
-_RGBD: tuple[Kind, ...] = ("colour", "colour", "colour", "depth")
+RGB: tuple[Kind, ...] = ("colour",) * 3
 
 
 class FrameSpec(Record, frozen=True):
@@ -34,6 +35,12 @@ class FrameSpec(Record, frozen=True):
     high: tuple[float, ...]
     crop: Crop = (0, 0, 0, 0)
     size: Size | None = None
+    # Each channel's bounds in its space, where they are finite. `low` and `high` are what is scaled to 0 and 1.
+    declared: tuple[tuple[float, float] | None, ...] | UnsetType = UNSET
+    # Which pixels of depth with no reading are hidden from the encoder, if not all: NaN and lone ones, or only NaN.
+    holes: Literal["specks", "nan"] | UnsetType = UNSET
+    # Whether values beyond `low` and `high` are squeezed into a margin, or scaled like the others.
+    bounded: bool | UnsetType = UNSET
 
     @property
     def hwc(self) -> tuple[int, int, int]:
@@ -68,7 +75,7 @@ class FrameSpec(Record, frozen=True):
 
     def __str__(self) -> str:
         height, width, channels = self.hwc
-        names = {("colour",): "grey", ("colour",) * 3: "RGB", ("depth",): "depth", _RGBD: "RGB-D"}
+        names = {("colour",): "grey", RGB: "RGB", ("depth",): "depth", (*RGB, "depth"): "RGB-D"}
         return f"{height}x{width} {names.get(self.kinds, f'{channels}-channel')} ({self.dtype})"
 
     def same_frames(self, other: "FrameSpec") -> bool:
@@ -100,7 +107,18 @@ class FrameSpec(Record, frozen=True):
 
     def covering(self, other: "FrameSpec") -> "FrameSpec":
         """This spec, with ranges wide enough for `other`'s too."""
-        return replace(self, low=tuple(map(min, self.low, other.low)), high=tuple(map(max, self.high, other.high)))
+        low, high = tuple(map(min, self.low, other.low)), tuple(map(max, self.high, other.high))
+        return replace(self, low=low, high=high, declared=self.declared or other.declared)
+
+    def declaring(self, low: NDArray[Any], high: NDArray[Any]) -> "FrameSpec":
+        """This spec, with the bounds of its `Box`."""
+        if self.dtype == "uint8" and (low.max(), high.min()) == (0, 255):
+            return self
+        lows, highs = self.channels_last(low[None]).min((0, 1, 2)), self.channels_last(high[None]).max((0, 1, 2))
+        pairs = zip(map(float, lows), map(float, highs), strict=True)
+        # The limits of a wide dtype stand for infinity.
+        endless = 1e38 if low.dtype.kind == "f" else 2**16
+        return replace(self, declared=tuple(pair if 0 < pair[1] - pair[0] < endless else None for pair in pairs))
 
 
 def _layouts(shape: tuple[int, ...]) -> list[Layout]:
@@ -121,7 +139,7 @@ def usual_kinds(channels: int, dtype: str) -> tuple[Kind, ...]:
     if channels == 1:
         return ("colour",) if dtype == "uint8" else ("depth",)
     if channels == 4:
-        return _RGBD
+        return *RGB, "other" if dtype == "uint8" else "depth"
     return ("colour" if channels % 3 == 0 else "other",) * channels
 
 

@@ -1,19 +1,29 @@
-"""Settles, from the frames themselves, what each channel holds and which range matters."""
+"""Settles what each channel holds and which range matters: as its space declares, or else as the frames suggest."""
 
+import json
+import shlex
 from typing import Any
 
 import numpy as np
 from msgspec.structs import replace
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from ...data.dataset.reader import Dataset
 from ...data.errors import LatentpilotError
 from ...data.spec import FrameSpec, Kind, usual_kinds
+from ...data.system.progress import say
+
+Range = tuple[float, float]
 
 _SAMPLE_NUMBERS = 8 << 20
 _SAMPLE_FRAMES = 256
-# A picture has more shades than this, and a mask has fewer.
+# A picture has more shades than this, and a mask or a drawing has fewer.
 _SHADES = 32
+# Shares of a declared range: the least that values in its unit reach, that make it tight, and that make a channel grey.
+_DARKEST, _FAINTEST, _FILLED = 0.005, 0.25, 0.7
+# This many lone pixels with no reading, in each frame, are a sensor's dropouts and not objects.
+_SPECKS = 3
 # Depth's range starts this share of its span below the nearest reading, which leaves 0 free for "no reading".
 _MARGIN = 0.1
 
@@ -21,37 +31,97 @@ _MARGIN = 0.1
 def settle(dataset: Dataset, key: str, kinds: tuple[Kind, ...] | None) -> FrameSpec:
     """A camera's spec. `kinds` overrules what the frames suggest."""
     spec = dataset.cameras[key]
-    if kinds is not None and len(kinds) != spec.hwc[2]:
-        raise LatentpilotError(f'ae.kinds names {len(kinds)} channels for "{key}", which has {spec.hwc[2]}.')
-    if kinds is None and spec.dtype == "uint8" and spec.hwc[2] <= 3:
+    channels = spec.hwc[2]
+    if kinds is not None and len(kinds) != channels:
+        raise LatentpilotError(f'ae.kinds names {len(kinds)} channels for "{key}", which has {channels}.')
+    period = channels // spec.shape[0] if "T" in spec.layout else channels
+    certain = period == 3 or (period < 3 and spec.dtype == "uint8")
+    if kinds is None and certain and spec.dtype == "uint8" and not spec.declared:
         return spec
     count = int(np.clip(_SAMPLE_NUMBERS // np.prod(spec.hwc), 8, _SAMPLE_FRAMES))
     frames = dataset.frames(np.linspace(0, len(dataset) - 1, count).astype(int), key)
-    planes = [plane[np.isfinite(plane)].astype(np.float32) for plane in np.moveaxis(frames, 3, 0)]
-    kinds = kinds or _kinds(spec, planes)
-    low, high = list(spec.low), list(spec.high)
-    depths = [index for index, kind in enumerate(kinds) if kind == "depth"]
-    readings = np.concatenate([planes[index] for index in depths]) if depths else np.empty(0)
-    readings = readings[(readings > 0) & (readings < spec.no_reading)]
-    for index in depths if readings.size else ():
-        nearest, high[index] = float(readings.min()), float(readings.max())
-        low[index] = float(np.float32(max(0.0, nearest - _MARGIN * (high[index] - nearest or nearest))))
-    return replace(spec, kinds=kinds, low=tuple(low), high=tuple(high))
+    # Blank frames pad a stack at an episode's start, and say nothing of the camera.
+    films = [film[film.any((1, 2))] for film in np.moveaxis(frames, 3, 0)]
+    planes = [film[np.isfinite(film)].astype(float) for film in films]
+    period = period if "T" in spec.layout else _period(planes)
+    if kinds is not None:
+        return _ranged(replace(spec, kinds=kinds), planes, period)
+    kinds = usual_kinds(period, spec.dtype)
+    specks = kinds[-1] == "depth" and _has_specks(films[-1], spec)
+    if kinds[-1] == "depth":
+        last = _lone_kind(spec, planes[-1], specks or planes[-1].size < films[-1].size)
+        kinds = (*kinds[:-1], "other" if period > 1 and last == "colour" else last)
+    spec = replace(spec, kinds=kinds * (channels // period), holes="specks" if specks else "nan")
+    if not certain:
+        what = f"a stack of {channels // period} frames of " * (period < channels) + " and ".join(dict.fromkeys(kinds))
+        setting = shlex.quote(f"ae.kinds={{{json.dumps(key, ensure_ascii=False)}={json.dumps(spec.kinds)}}}")
+        say(f'"{key}" is taken as {what} data. If that is wrong, change this: --set {setting}')
+    return _ranged(spec, planes, period)
 
 
-def _kinds(spec: FrameSpec, planes: list[NDArray[Any]]) -> tuple[Kind, ...]:
-    channels = len(planes)
-    period = channels // spec.shape[0] if "T" in spec.layout else _period(planes)
-    kinds = list(usual_kinds(period, spec.dtype))
-    last = planes[period - 1]
-    if kinds[-1] == "depth" and last.size:
-        shades = np.unique(last) * (255 if last.max() <= 1 else 1)
-        if shades[0] < 0:
-            kinds[-1] = "other"
-        elif period == 1 and shades[-1] <= 255.01 and np.allclose(shades, shades.round(), atol=0.01):
-            # An 8-bit picture that was made float. Its black is a colour, not a missing reading.
-            kinds[-1] = "colour" if len(shades) > _SHADES else "other"
-    return tuple(kinds) * (channels // period)
+def _ranged(spec: FrameSpec, planes: list[NDArray[Any]], period: int) -> FrameSpec:
+    """Give each channel its range. The frames of a stack, which are `period` channels each, share theirs."""
+    kinds = spec.kinds
+    # A picture's colours keep their balance, so if the bounds suit one of them they hold for all.
+    suited = [_suits(spec, index, plane) for index, plane in enumerate(planes)]
+    lit = any(suits and kind == "colour" for suits, kind in zip(suited, kinds, strict=True))
+    ranges: list[Range] = []
+    for index, kind in enumerate(kinds):
+        alike = [other for other in range(index % period, len(kinds), period) if kinds[other] == kind]
+        values = np.concatenate([planes[other] for other in alike])
+        tight = lit if kind == "colour" else suited[alike[-1]]
+        if kind == "depth" and (readings := values[(values > 0) & (values < spec.no_reading)]).size:
+            # Depth is measured, as its bounds are a sensor's limits, of which a scene spans little.
+            nearest, farthest = float(readings.min()), float(readings.max())
+            ranges.append((max(0.0, nearest - _MARGIN * (farthest - nearest or nearest)), farthest))
+        elif (bounds := _declared(spec, index, values)) and (tight or not values.size):
+            ranges.append(bounds)
+        else:
+            least, most = min(spec.low[other] for other in alike), max(spec.high[other] for other in alike)
+            ranges.append((least, most if most > least else least + (abs(least) or 1)))
+    low, high = zip(*ranges, strict=True)
+    return replace(spec, low=low, high=high, bounded=True)
+
+
+def _declared(spec: FrameSpec, channel: int, values: NDArray[Any]) -> Range | None:
+    """A channel's bounds, unless its values break them or are plainly in a smaller unit."""
+    bounds = spec.declared[channel] if spec.declared else None
+    if bounds is None or not values.size:
+        return bounds
+    least, most = (np.array([values.min(), values.max()]) - bounds[0]) / (bounds[1] - bounds[0])
+    return bounds if least > -1e-3 and _DARKEST < most < 1 + 1e-3 else None
+
+
+def _suits(spec: FrameSpec, channel: int, values: NDArray[Any]) -> bool:
+    """Whether bounds are tight: the values span a fair share of them or, however dark, are among their 256 shades."""
+    if (bounds := _declared(spec, channel, values)) is None or not values.size:
+        return False
+    codes = 255 * (values - bounds[0]) / (bounds[1] - bounds[0])
+    shades = np.ptp(codes) > 0.5 and np.abs(codes - codes.round()).max() < 0.01
+    return bool(shades or spec.dtype == "uint8" or np.ptp(codes) > 255 * _FAINTEST)
+
+
+def _lone_kind(spec: FrameSpec, values: NDArray[Any], has_gaps: bool) -> Kind:
+    """Whether a channel that is not uint8 is a grey picture, depth or neither. No test depends on its unit."""
+    shades, bounds = np.unique(values), _declared(spec, -1, values)
+    if len(shades) < 2:
+        return "depth" if has_gaps else "other"
+    whole = bounds[1] - bounds[0] if bounds else np.abs(shades).max()
+    step = np.diff(shades).min()
+    if len(shades) > _SHADES and 256 * step > whole:
+        # A copy of an 8-bit picture.
+        return "colour"
+    drawn = _SHADES * step >= shades[-1]
+    if bounds and not has_gaps and np.ptp(shades if drawn else shades[shades != 0]) >= _FILLED * whole:
+        return "colour"
+    return "other" if shades[0] < 0 or (drawn and not has_gaps) else "depth"
+
+
+def _has_specks(film: NDArray[Any], spec: FrameSpec) -> bool:
+    film = film[:: max(1, len(film) // 16)]
+    missing = ~((film > 0) & (film < spec.no_reading))
+    around = sliding_window_view(np.pad(missing, ((0,), (1,), (1,))), (3, 3), (1, 2)).sum((3, 4))
+    return bool((missing & ~missing.all(0) & (around == 1)).sum() > _SPECKS * len(film))
 
 
 def _period(planes: list[NDArray[Any]]) -> int:

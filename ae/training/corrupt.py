@@ -124,4 +124,5 @@ class Corrupt(nn.Module):
                 else:
                     changed = corruption(part)
                 images.index_copy_(0, chosen, changed)
-        return images.clamp_(0, 1)
+        # A frame that went beyond the measured range stays there, as it will when the encoder is used.
+        return images.clamp_(clean.amin().clamp(max=0), clean.amax().clamp(min=1))

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import Fault
-from ..spec import FrameSpec
+from ..spec import RGB, FrameSpec
 
 _SAMPLE = 64
 # Equal frames in a row that no healthy opening has: a fade from black is shorter than a still title screen.
@@ -27,7 +27,7 @@ class CameraLog:
 
     def __init__(self, spec: FrameSpec, name: str) -> None:
         self._spec, self._name = spec, name
-        self.rgb = spec.kinds == ("colour",) * 3
+        self.rgb = spec.kinds == RGB
         self._frames = self._episodes = self._black = 0
         # Frames that differ from the one before; `moves` leaves out resets, and steps to or from black.
         self.changes = self.moves = 0
@@ -90,9 +90,9 @@ class CameraLog:
                 return Fault("black", f"{self._name} is black in {self._black} of {self._frames} frames.", _FIX_BLACK)
             return Fault("frozen", f"{self._name} is frozen: it changes at resets, but never in a step.", _FIX_FROZEN)
         sample = _finite(self.sample)
-        if sample.dtype == np.uint8 and sample.max() == 1:
+        if sample.dtype == np.uint8 and sample.max() == 1 and not self._spec.declared:
             problem = f"{self._name} is almost black: its values are 0 and 1, but the range of uint8 frames is 0..255."
-            return Fault("black", problem, "Multiply by 255 before casting to uint8.")
+            return Fault("black", problem, "Multiply by 255 before casting to uint8, or declare it as 0..1.")
         if _is_noise(sample):
             problem = f"{self._name} is pure noise: no pixel resembles its neighbours, or itself in another frame."
             fix = "Check that it is not observation_space.sample(), an unwritten buffer, or a covered lens."

@@ -1,8 +1,9 @@
-"""Chooses an agent's inputs among all that an env offers."""
+"""Chooses an agent's inputs among all that an env offers, and gives them flat keys."""
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 from numpy.typing import NDArray
@@ -13,6 +14,23 @@ from ..spec import FrameSpec, infer_spec
 from .recipe import Recipe
 
 Part = FrameSpec | Sensor
+_ARRAYS = spaces.Box, spaces.Discrete, spaces.MultiBinary, spaces.MultiDiscrete
+
+
+class FlatKeys(gym.ObservationWrapper[dict[str, Any], Any, Any]):
+    """Turns nested `Dict` and `Tuple` observations, which Stable-Baselines3 cannot vectorise, into one `Dict`.
+
+    Keys are joined by "/", and keep their order. Parts that are not arrays, such as text, are left out.
+    """
+
+    def __init__(self, env: gym.Env[Any, Any]) -> None:
+        super().__init__(env)
+        self._parts = {key: part for key, part in leaves(env.observation_space, IMAGE) if isinstance(part, _ARRAYS)}
+        self.observation_space = spaces.Dict(list(self._parts.items()))
+
+    def observation(self, observation: Any) -> dict[str, Any]:
+        found = dict(leaves(observation, IMAGE, self._parts))
+        return {key: found[key] for key in self._parts}
 
 
 def infer_schema(
@@ -58,6 +76,19 @@ def infer_schema(
     )
 
 
+def camera_note(space: spaces.Space[Any], recipe: Recipe, schema: Schema) -> str | None:
+    """One line for the user, if the rendered frame was taken as the camera unasked."""
+    if not schema.rendered or RENDER in recipe.observe:
+        return None
+    small = [leaf.shape for _, leaf in leaves(space, IMAGE) if isinstance(leaf, spaces.Box) and len(leaf.shape) == 3]
+    if small and not recipe.layout:
+        layout = "HWC" if small[0][2] <= small[0][0] else "CHW"
+        advice = f"If its array of shape {small[0]} is one: --set env.layout={layout}"
+    else:
+        advice = "--observe NAME chooses other inputs."
+    return f"{recipe.id} observes nothing that looks like an image, so its rendered frame is the camera. {advice}"
+
+
 def state_schema(space: spaces.Space[Any], recipe: Recipe) -> Schema:
     """The state that a rendered frame would hide, with no camera at all."""
     own = {key: part for key, leaf in leaves(space, STATE) if (part := _declared(leaf, recipe))}
@@ -77,12 +108,10 @@ def _under(key: str, names: Iterable[str]) -> bool:
 
 def _declared(space: spaces.Space[Any], recipe: Recipe) -> Part | None:
     if isinstance(space, spaces.Box) and (spec := infer_spec(space.shape, space.dtype, recipe.layout)):
-        return spec
+        return spec.declaring(space.low, space.high)
     if isinstance(space, spaces.Discrete):
         return Sensor(int(space.n), int(space.start))
-    if isinstance(space, spaces.Box | spaces.MultiBinary | spaces.MultiDiscrete):
-        return Sensor(int(np.prod(space.shape)))
-    return None
+    return Sensor(int(np.prod(space.shape or ()))) if isinstance(space, _ARRAYS) else None
 
 
 def _seen(value: Any, recipe: Recipe) -> Part | None:
