@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from ..errors import Fault
 from ..schema import IMAGE, STATE, Observation, Schema, leaves
 
-# Rounding may put a float this far beyond its bound.
+# Rounding may put a float beyond its bound by this share of the largest value.
 _SLACK = 1e-5
 
 
@@ -30,15 +30,16 @@ def _breaches(value: NDArray[Any], space: spaces.Space[Any], name: str, is_camer
         problem = f"{name} is declared with shape {shape}, but the env gave {value.shape}."
         yield Fault("shape", problem, "Make its observation_space match.", fatal=True)
         return
-    if not is_camera and not np.isfinite(value).all():
+    outside = _outside(value.reshape(shape), space) if isinstance(space, spaces.Box) else value
+    if not is_camera and not np.isfinite(outside).all():
         # In a frame these mean "no reading", and the encoder replaces them. A sensor goes straight to the agent.
-        problem = f"{name} holds NaN or infinite values, which would spread to the agent's weights."
+        problem = f"{name} holds NaN or infinite values that its space does not allow."
         yield Fault("values", problem, "Replace them with a finite number in the env.", fatal=True)
     elif not isinstance(space, spaces.Box):
         if value.reshape(shape).astype(space.dtype) not in space:
             problem = f"{name} gave {value}, which is outside its declared space, {space}."
             yield Fault("values", problem, "Make its observation_space cover every value.")
-    elif (outside := _outside(value.reshape(shape), space)).size:
+    elif outside.size:
         problem = (
             f"{name} is declared to lie in {space.low.min():g}..{space.high.max():g}, but the env gave "
             f"{outside[np.abs(outside).argmax()]:g}, which is outside that range."
@@ -50,6 +51,6 @@ def _breaches(value: NDArray[Any], space: spaces.Space[Any], name: str, is_camer
 
 
 def _outside(value: NDArray[Any], space: spaces.Box) -> NDArray[Any]:
-    slack = _SLACK * (1 + np.abs(np.nan_to_num(value))) if value.dtype.kind == "f" else 0
+    slack = _SLACK * np.abs(value).max(initial=0, where=np.isfinite(value)) if value.dtype.kind == "f" else 0
     with np.errstate(over="ignore"):
         return value[~((value + slack >= space.low) & (value - slack <= space.high))]

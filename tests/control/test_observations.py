@@ -1,6 +1,7 @@
 """Any observation: `VecEncode`, `Agent.act` and encoding each frame alone must agree."""
 
 from functools import cache, partial
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -15,15 +16,19 @@ from stable_baselines3.common.vec_env import DummyVecEnv
 from latentpilot import control
 from latentpilot.ae.encoder import Encoder, EncoderInfo, Statistics
 from latentpilot.ae.models import Architecture, Autoencoder
+from latentpilot.ae.preprocess import as_tensor
+from latentpilot.ae.store import load_encoders, save_encoders
 from latentpilot.control import Agent, VecEncode
 from latentpilot.control.agent.agent import Interface
+from latentpilot.control.agent.numbers import Numbers, standardised
 from latentpilot.control.agent.policy import Policy
-from latentpilot.data import FlatKeys, LatentpilotError, Recipe, make_env
+from latentpilot.data import Dataset, DatasetWriter, FlatKeys, LatentpilotError, Recipe, make_env
+from latentpilot.data.checks.declared import breaches
 from latentpilot.data.envs.actions import map_actions
 from latentpilot.data.envs.examples.cameras import TwoCameraReach
-from latentpilot.data.envs.inputs import infer_schema
+from latentpilot.data.envs.inputs import camera_note, infer_schema
 from latentpilot.data.envs.player import Player
-from latentpilot.data.schema import leaves
+from latentpilot.data.schema import Schema, Sensor, leaves
 
 pytestmark = pytest.mark.usefixtures("one_thread")
 LATENTS, MOTION, ACTIONS = 5, 0.5, spaces.Box(-1, 1, (2,))
@@ -179,3 +184,88 @@ def test_two_cameras_a_switch_and_info_go_from_run_to_a_plain_loop(tmp_path):
         observation, reward, _, _, info = env.step(agent.act(observation, info))
         total += reward
     assert total == pytest.approx(run.returns[0])
+
+
+PICTURE, PAIR = spaces.Box(0, 255, (20, 24, 3), np.uint8), spaces.Box(-1, 1, (2,))
+ODD_KEYS = ["/joint_states", "joint_states", "a//b", "a/b", "a/b'", "a/b/c", "", "image", ".", "x/../y", "глаз", "%2F"]
+
+
+@pytest.mark.parametrize("part", [PICTURE, PAIR], ids=["cameras", "sensors"])
+def test_any_key_goes_through_a_dataset_and_an_encoder_file(tmp_path, part):
+    space = spaces.Dict([*((key, part) for key in ODD_KEYS), ("a", spaces.Dict(b=part)), ("eye", PICTURE)])
+    space.seed(0)
+    schema, observation = infer_schema(space), space.sample()
+    seen = schema.select(dict(reversed(observation.items())))
+    assert len({value.tobytes() for value in seen.values()}) == len(space)
+    assert all(np.array_equal(value, seen[key]) for key, value in schema.select(observation).items())
+    with DatasetWriter(tmp_path, schema.cameras) as writer:
+        writer.add(0, seen, {f"sensors/{key}": seen[key] for key in schema.sensors})
+    dataset = Dataset(tmp_path)
+    assert sorted(dataset.columns) == sorted(f"sensors/{key}" for key in schema.sensors)
+    for key, value in seen.items():
+        stored = dataset.frames([0], key) if key in schema.cameras else dataset.column(f"sensors/{key}")
+        assert np.array_equal(stored[0], value)
+    save_encoders(tmp_path / "e", {key: untrained(spec) for key, spec in schema.cameras.items()})
+    assert list(load_encoders(tmp_path / "e")) == list(schema.cameras)
+
+
+def test_lists_and_tuples_are_read_as_the_space_says_and_text_is_dropped():
+    space = spaces.Tuple([PICTURE, spaces.Tuple([PAIR, PAIR]), spaces.Text(9)])
+    observation = [PICTURE.sample(), [[0.5, 1], (0, -1)], "go"]
+    flat = FlatKeys(Noise(space, 1, False, []))
+    for found in infer_schema(space).select(observation), flat.observation(observation):
+        assert list(found) == ["0", "1/0", "1/1"] and [*found["1/0"], *found["1/1"]] == [0.5, 1, 0, -1]
+    assert list(DummyVecEnv([lambda: flat]).reset()) == ["0", "1/0", "1/1"]
+
+
+def test_a_small_image_that_gives_way_to_the_rendered_frame_is_named_with_its_setting():
+    space = spaces.Dict(image=spaces.Box(0, 255, (7, 7, 3), np.uint8))
+    note = camera_note(space, Recipe("Grid"), infer_schema(space, sample_frame=PICTURE.sample))
+    assert "(7, 7, 3)" in note and note.endswith("--set env.layout=HWC")
+    recipe = Recipe("Grid", layout="HWC")
+    schema = infer_schema(space, recipe, sample_frame=PICTURE.sample)
+    assert schema.cameras["image"].hwc == (7, 7, 3) and camera_note(space, recipe, schema) is None
+
+
+def sensed(measured, later):
+    schema = standardised(Schema({}, {"s": Sensor(measured.shape[1])}), {"s": measured})
+    return Numbers.of(schema.sensors["s"])(as_tensor(later)).numpy()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "unit", "offset"),
+    [("f4", 1e-9, 0), ("f4", 1e9, 0), ("f4", 1, 1e3), ("f8", 1, 1.7e9), ("f8", 1e-9, 1), ("i8", 1e6, 1e15)],
+)
+def test_sensors_in_any_unit_give_the_same_input(dtype, unit, offset):
+    # A position, a flag that is seldom set, and a number that random play leaves alone.
+    rows = np.c_[np.random.default_rng(0).normal(size=200), np.arange(200) % 50 == 0, np.full(200, 0.25)]
+    later = np.array([[1, 1, 0.25], [-2, 0, 1.25]])
+    plain = sensed(rows, later)
+    np.testing.assert_allclose(plain, [[1, 1, 0], [-2, 0, 1]], atol=0.15)
+    np.testing.assert_allclose(sensed(*((x * unit + offset).astype(dtype) for x in (rows, later))), plain, atol=1e-3)
+
+
+def test_infinity_within_the_bounds_is_a_reading_and_nan_is_not():
+    rows = np.float32([[1, np.inf], [3, np.inf], [np.inf, np.inf], [np.nan, np.inf]])
+    inputs = sensed(rows, rows)
+    assert inputs[0, 0] == -inputs[1, 0] < inputs[1, 0] < inputs[2, 0] and np.isfinite(inputs[:3]).all()
+    assert np.isnan(inputs[3, 0])
+
+    def fatal(value, high):
+        space = spaces.Dict(eye=PICTURE, lidar=spaces.Box(0, high, (1,)))
+        return [fault.fatal for fault in breaches({"lidar": np.float32([value])}, space, infer_schema(space), "Env")]
+
+    assert [fatal(np.inf, np.inf), fatal(np.inf, 9), fatal(np.nan, np.inf)] == [[], [True], [True]]
+    assert fatal(2e-9, 1e-9) == [False]
+
+
+def test_topics_with_infinite_readings_go_from_run_to_an_exported_file(tmp_path):
+    quick = {"ae.size": [24, 24], "ae.width": 8, "run.ae_steps": 4, "workers": 1, "agent.evaluations": 1}
+    run = control.run(
+        f"{Path(__file__).parents[1] / 'topic_env.py'}:Topics", tmp_path, steps=300, episodes=1, settings=quick
+    )
+    assert np.isinf(Dataset(run.dataset).column("sensors//scan/0")).any()
+    assert 1e-12 < control.load_agent(run.agent).interface.schema.sensors["/scan/0"].std[0] < 1e-9
+    # It writes nothing unless the file acts as the agent does.
+    control.export(run.agent, tmp_path / "agent.onnx", dataset=run.dataset)
+    assert (tmp_path / "agent.onnx").exists()
