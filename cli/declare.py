@@ -83,9 +83,9 @@ def _leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _keywords(options: list[Option], values: dict[str, Any]) -> dict[str, Any]:
-    """What was not given is left out, so that the library's own default holds."""
+    """What was not given is left out, so that the library can tell it from a default, as a resumed run must."""
     keywords, settings = {}, Settings()
-    given = [option for option in options if values[option.name] is not None and values[option.name] is not False]
+    given = [option for option in options if option.name in values and option.flag != "--json"]
     # `--set` comes first, so that the others are checked against it.
     for option in sorted(given, key=lambda option: option.flag != "--set"):
         value = option.parse(values[option.name])
@@ -106,30 +106,29 @@ def command(*groups: list[Option]) -> Callable[[Callable[..., Report | None]], C
     options = [option for group in groups for option in group]
 
     def declare(function: Callable[..., Report | None]) -> Callable[..., None]:
-        arguments = [
-            each for each in signature(function).parameters.values() if each.kind is each.POSITIONAL_OR_KEYWORD
-        ]
+        arguments = [each for each in signature(function).parameters.values() if each.kind < each.KEYWORD_ONLY]
 
-        def call(**values: Any) -> None:
+        def call(context: typer.Context, **values: Any) -> None:
             with reporting(values["json"]):
-                keywords = _keywords([option for option in options if option.flag != "--json"], values)
+                keywords = _keywords(options, {name: values[name] for name in context.meta["given"]})
                 report = function(*(values[argument.name] for argument in arguments), **keywords)
             if report:
                 report.show(values["json"])
 
         # Typer reads a command's options from its signature.
-        shown = Signature([*arguments, *(option.parameter() for option in options)])
-        call.__dict__["__signature__"], call.__doc__ = shown, function.__doc__
+        shown = [signature(call).parameters["context"], *arguments, *(option.parameter() for option in options)]
+        call.__dict__["__signature__"], call.__doc__ = Signature(shown), function.__doc__
         return call
 
     return declare
 
 
 class OnceOnly(TyperCommand):
-    """Refuses a second value for an option that takes one, where Typer would keep the last."""
+    """Notes which options were given, and refuses a second value for one that takes one: Typer would keep the last."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         values, _, given = self.make_parser(ctx).parse_args(list(args))
+        ctx.meta["given"] = list(values)
         with reporting("json" in values):
             for option in given:
                 if given.count(option) > 1 and not (option.multiple or getattr(option, "is_flag", False)):

@@ -9,7 +9,7 @@ from typer import Argument
 from .. import ae, control
 from . import options as o
 from . import output
-from .declare import Option, Settings, command
+from .declare import Option, command
 from .output import Report
 
 _NO_DRIFT = "There is no drift score, as the encoder has none. docs/export.md says how to add it."
@@ -24,7 +24,11 @@ def evaluate(agent: Annotated[Path, Argument(metavar="AGENT", help="An agent's f
     """Play fresh episodes with a trained agent and report its return."""
     options["settings"].keep_to("env")
     result = control.evaluate(agent, **options)
-    lines = output.scores(result)
+    env = " ".join([result.env, *(f"{key}={value}" for key, value in result.env_args.items())])
+    limit = f"a time limit of {result.max_episode_steps:,} steps" if result.max_episode_steps else "no time limit"
+    lines = [f"Env: {env}, with {limit}.", *output.scores(result)]
+    if result.cut_episodes:
+        lines.append(f"Episodes that stalled or would not end, and were cut off: {result.cut_episodes}.")
     if result.mean_drift is not None:
         lost = f"above its threshold of 1 in {result.lost_share:.1%} of frames"
         lines.append(f"Drift {result.mean_drift:.2f} on average, and {lost}.")
@@ -48,11 +52,7 @@ def export(
     **options: Any,
 ) -> Report:
     """Write one ONNX file from raw frames to the env's actions, and check that it acts as the agent does."""
-    settings: Settings = options["settings"]
-    settings.keep_to("env")
-    settings.refuse("one env is enough for the check", "workers")
-    if "dataset" in options and "env" not in options:
-        settings.refuse("no env is played when you give --dataset without --env", "env")
+    options["settings"].keep_to("env")
     result = control.export(agent, **options)
     alone = result.max_action_error is None
     what, error = ("Latents", result.max_latent_error) if alone else ("Actions", result.max_action_error)

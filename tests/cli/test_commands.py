@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import psutil
 import pytest
@@ -43,6 +44,13 @@ def test_json_is_one_object_even_when_the_env_prints(tmp_path, user_env):
     assert result["env_steps"] == 200 and result["mean_return"] < 0 < result["seconds"]
     assert "hello from C" in done.stderr and "\x1b" not in done.stderr
     assert (tmp_path / "runs" / "Chatty" / "agent" / "policy.safetensors").exists()
+
+
+def test_evaluate_says_what_it_played(user_env):
+    words = "evaluate", Path(__file__).parents[1] / "samples/format1/agent", "--episodes", 1
+    assert "Reach-v0 size=16, with a time limit of 7 steps." in invoke(*words, "--max-episode-steps", 7).stdout
+    endless = invoke(*words, "--env", user_env("Endless")).stdout
+    assert "with no time limit." in endless and "were cut off: 1." in endless
 
 
 def test_a_terminal_gets_a_bar(tmp_path, reach):
@@ -90,7 +98,6 @@ def test_help_imports_nothing_heavy():
         ("run {reach} --out {out} --video play.txt", ".mp4"),
         ("evaluate {run.dataset}", "not an agent's folder"),
         ("evaluate {run.agent} --env {reach} --env-arg discrete=true", "other actions"),
-        ("evaluate {run.agent} --env {envs}Endless --episodes 1", "--max-episode-steps"),
     ],
 )
 def test_a_mistake_gives_one_message_and_writes_nothing(tmp_path, reach_run, reach, user_env, line, message):

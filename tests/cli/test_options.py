@@ -35,8 +35,9 @@ def received(monkeypatch):
             calls.append(bind(*arguments, **keywords).arguments)
             raise data.LatentpilotError("Reached.")
 
-        monkeypatch.setattr(package, name, stop)
-        assert refusal(line) == "Reached."
+        with monkeypatch.context() as patch:
+            patch.setattr(package, name, stop)
+            assert refusal(line) == "Reached."
         return calls[0]
 
     return receive
@@ -75,7 +76,6 @@ def test_no_option_takes_a_second_value_in_place_of_its_first(name):
         ("collect E --set sac.gamma=0.9", ["--set sac.gamma"]),
         ("train-ae D --set env.repeat=4", ["--set env.repeat"]),
         ("evaluate A --set agent.history=1", ["--set agent.history"]),
-        ("export A --dataset D --env-arg a=1", ["--env-arg", "--dataset"]),
         ("train-agent --demos D --workers 2", ["--workers", "imitation"]),
         ("train-agent --demos D --algo sac", ["--algo", "imitation"]),
         ("train-agent --demos D --set sac.gamma=0.9", ["--set sac.gamma"]),
@@ -101,6 +101,20 @@ def test_options_that_agree_add_up(received):
         "env.neutral": "hold",
         "env.realtime": True,
     }
+
+
+def test_only_a_seed_that_was_given_reaches_a_resumed_run(received):
+    assert "seed" not in received("run E --out o --resume", "run")
+    assert received("run E --out o --resume --seed 0", "run")["seed"] == 0
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_help_shows_the_librarys_defaults(name):
+    elsewhere = {"import": data.import_frames, "inspect": ae.inspect_encoder}
+    taken = signature(elsewhere.get(name) or getattr(control, name.replace("-", "_"))).parameters
+    for option in COMMANDS[name].params:
+        if option.opts[0].startswith("--") and not option.required and option.name in taken:
+            assert (option.default or None) == (taken[option.name].default or None), option.name
 
 
 def test_values_are_typed(received):
