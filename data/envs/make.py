@@ -51,8 +51,14 @@ def surroundings(recipe: Recipe) -> Iterator[None]:
         if sys.platform == "linux" and not os.environ.get("DISPLAY"):
             for name in headless.keys() - os.environ.keys():
                 os.environ[name] = headless[name]
-                undo.callback(os.environ.pop, name, None)
+                undo.callback(_unset, name)
         yield
+
+
+def _unset(name: str) -> None:
+    # Gymnasium reads this one only when it first renders, and cannot be told in another way.
+    if name != "MUJOCO_GL" or "mujoco" not in sys.modules:
+        os.environ.pop(name, None)
 
 
 def make_env(recipe: Recipe, spec: EnvSpec | None = None) -> gym.Env[Any, Any]:

@@ -224,7 +224,7 @@ class EnvPool:
 
     def ready(self, indices: Iterable[int]) -> list[int]:
         """Wait until some of these workers have replied, and say which."""
-        pipes = {self._workers[index].pipe: index for index in indices}
+        pipes: dict[Any, int] = {self._workers[index].pipe: index for index in indices}
         longest = min(pipes, key=lambda pipe: self._pending[pipes[pipe]])
         deadline = self._pending[pipes[longest]] + self.recipe.timeout
         replied = wait(list(pipes), max(0, deadline - time.monotonic()))

@@ -1,5 +1,6 @@
 """An env may be built, seeded and ended in its own way, and leaves nothing behind."""
 
+import importlib.util
 import json
 import os
 import signal
@@ -117,11 +118,21 @@ def test_a_relative_import_points_to_the_packages_name(tmp_path):
 def test_building_an_env_leaves_the_callers_process_as_it_was(tmp_path, monkeypatch):
     for name in ("DISPLAY", "MUJOCO_GL", "XDG_RUNTIME_DIR"):
         monkeypatch.delenv(name, raising=False)
+    monkeypatch.delitem(sys.modules, "mujoco", raising=False)
     (tmp_path / "its_sibling.py").write_text("from latentpilot.data.envs.examples import Reach")
     (tmp_path / "task.py").write_text("from its_sibling import Reach")
     before = list(sys.path), dict(os.environ)
     make_env(Recipe(f"{tmp_path}/task.py:Reach"))
     assert (sys.path, dict(os.environ)) == before
+
+
+def test_a_mujoco_env_renders_in_the_callers_process_without_a_display():
+    if not importlib.util.find_spec("mujoco"):
+        pytest.skip("needs the mujoco extra")
+    script = "from latentpilot.data import Recipe, make_env\n"
+    script += "env = make_env(Recipe('Reacher-v5')); env.reset(); print(env.render().std())"
+    bare = {name: value for name, value in os.environ.items() if name not in ("MUJOCO_GL", "PYOPENGL_PLATFORM")}
+    assert float(subprocess.check_output([sys.executable, "-c", script], env=bare)) > 10
 
 
 @pytest.mark.parametrize(("asked", "length"), [(None, 30), (10, 10), (50, 50)])
