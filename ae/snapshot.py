@@ -10,18 +10,15 @@ import torch
 from torch import Tensor
 
 from ..data.errors import LatentpilotError
-from ..data.system.stored import Record, parse_header
-from .store import read_tensors, write_tensors
-
-KIND = "checkpoint"
-VERSION = 1
+from ..data.system.stored import VERSIONS
+from .store import TensorHeader, read_tensors, write_tensors
 
 
-class _Header(Record, frozen=True):
+class _Header(TensorHeader, frozen=True):
     # Plain JSON, but for {"tensor": NAME}, {"array": NAME}, {"tuple": [...]} and {"items": [[KEY, VALUE], ...]}.
     state: Any
-    kind: str = KIND
-    version: int = VERSION
+    kind: str = "checkpoint"
+    version: int = VERSIONS["checkpoint"]
 
 
 def save_snapshot(path: Path, state: Mapping[str, Any]) -> None:
@@ -50,7 +47,7 @@ def save_snapshot(path: Path, state: Mapping[str, Any]) -> None:
 
 
 def load_snapshot(path: Path) -> dict[str, Any]:
-    tensors, text = read_tensors(path, KIND)
+    tensors, header = read_tensors(path, "checkpoint", _Header)
 
     def unpack(value: Any) -> Any:
         match value:
@@ -67,7 +64,7 @@ def load_snapshot(path: Path) -> dict[str, Any]:
         return value
 
     try:
-        return dict(unpack(parse_header(text, _Header, KIND, VERSION, path).state))
+        return dict(unpack(header.state))
     except (KeyError, TypeError, ValueError) as error:
         raise LatentpilotError(f"{path} is damaged: its contents do not match its header.") from error
 

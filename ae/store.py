@@ -4,16 +4,20 @@ import os
 from collections.abc import Mapping
 from functools import cache, partial
 from pathlib import Path
+from typing import Any, TypeVar
 
 import safetensors.torch
 import torch
+from isal import isal_zlib
+from msgspec.structs import replace
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from ..data.dataset.shard import check_frame_size
 from ..data.errors import LatentpilotError
 from ..data.spec import FrameSpec
 from ..data.system.files import PathLike, atomic
-from ..data.system.stored import Record, dump_header, parse_header
+from ..data.system.stored import VERSIONS, Record, dump_header, parse_header
 from .device import pick_device
 from .drift import Drift
 from .encoder import Encoder, EncoderInfo, OutsideNetwork
@@ -25,57 +29,90 @@ from .outside.onnx_graph import OnnxGraph
 from .outside.sb3 import NatureCnn, Sb3Architecture
 from .outside.weights import filled
 
-KIND = "encoder"
-VERSION = 1
 _HEADER = "latentpilot"
 # The tensor that holds the bytes of an ONNX graph.
 _GRAPH = "onnx"
+_LARGEST = "background", "summarise.0.weight", "expand.0.weight"
 
 EncoderLike = Encoder | PathLike
 Encoders = EncoderLike | Mapping[str, EncoderLike]
 
 
-class _Header(Record, frozen=True):
+class TensorHeader(Record, frozen=True, kw_only=True):
+    # The CRC-32 of all tensors. Format 1 has none.
+    checksum: int | None = None
+
+
+class _Header(TensorHeader, frozen=True):
     encoders: dict[str, EncoderInfo]
-    kind: str = KIND
-    version: int = VERSION
+    # What train-ae was asked for, which --resume is held to.
+    training: dict[str, Any] = {}  # noqa: RUF012 (msgspec copies it)
+    kind: str = "encoder"
+    version: int = VERSIONS["encoder"]
 
 
-def write_tensors(path: Path, tensors: Mapping[str, Tensor], header: Record) -> None:
+Header = TypeVar("Header", bound=TensorHeader)
+
+
+def _checksum(tensors: Mapping[str, Tensor], start: int = 0) -> int:
+    for _, tensor in sorted(tensors.items()):
+        start = isal_zlib.crc32(tensor.as_strided([tensor.numel()], [1]).view(torch.uint8).numpy().data, start)
+    return start
+
+
+def write_tensors(path: Path, tensors: Mapping[str, Tensor], header: TensorHeader) -> None:
     plain = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    text = dump_header(replace(header, checksum=_checksum(plain)))
     with atomic(path) as temporary:
         # `save_file` needs no copy of a large replay, but would leave the file readable by its owner alone.
         temporary.touch()
         mode = temporary.stat().st_mode
         try:
-            safetensors.torch.save_file(plain, temporary, {_HEADER: dump_header(header)})
+            safetensors.torch.save_file(plain, temporary, {_HEADER: text})
         except SafetensorError as error:
             raise LatentpilotError(f"{path} cannot be written: {error}. Check the disk's free space.") from error
         temporary.chmod(mode)
 
 
-def read_tensors(path: Path, kind: str) -> tuple[dict[str, Tensor], str]:
+def read_tensors(path: Path, kind: str, header: type[Header]) -> tuple[dict[str, Tensor], Header]:
     """The tensors and the header of a file that `write_tensors` wrote."""
     if not path.is_file():
         raise LatentpilotError(f"{path} {'is a folder, not a file' if path.exists() else 'does not exist'}.")
     try:
         with safe_open(path, "pt") as file:
-            header = (file.metadata() or {}).get(_HEADER)
-            if header is None:
+            if (text := (file.metadata() or {}).get(_HEADER)) is None:
                 raise LatentpilotError(f"{path} is a safetensors file, but not a latentpilot {kind}.")
-            return {name: file.get_tensor(name).clone() for name in file.keys()}, header  # noqa: SIM118
+            parsed = parse_header(text, header, kind, VERSIONS[kind], path)
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
     except SafetensorError as error:
         raise LatentpilotError(f"{path} is damaged, or is not a latentpilot {kind} ({error}).") from error
+    if parsed.checksum not in (None, _checksum(tensors)):
+        raise LatentpilotError(f"{path} is damaged: its contents do not match its checksum. Copy it again.")
+    return tensors, parsed
 
 
-def save_encoders(path: PathLike, encoders: Mapping[str, Encoder]) -> None:
+def encoder_digest(path: Path) -> int:
+    """Stands for the latents that a file's encoders give. Adding a drift score does not change it."""
+    tensors, header = read_tensors(path, "encoder", _Header)
+    rest = [(info.statistics.mean, info.statistics.std, info.spec.crop) for _, info in sorted(header.encoders.items())]
+    weights = {name: tensor for name, tensor in tensors.items() if not name.rpartition("/")[2].startswith("drift")}
+    return _checksum(weights, isal_zlib.crc32(repr(rest).encode()))
+
+
+def stored_training(path: Path) -> dict[str, Any]:
+    return read_tensors(path, "encoder", _Header)[1].training
+
+
+def save_encoders(path: PathLike, encoders: Mapping[str, Encoder], training: Mapping[str, Any] = {}) -> None:
     """Write encoders of any kind, by camera, into a file that needs nothing else."""
     tensors = {
         f"{key}/{name}": tensor.clone()
         for key, encoder in encoders.items()
         for name, tensor in (_tensors(encoder) | (encoder.drift.tensors() if encoder.drift else {})).items()
     }
-    write_tensors(Path(path), tensors, _Header({key: encoder.info for key, encoder in encoders.items()}))
+    write_tensors(
+        Path(path), tensors, _Header({key: encoder.info for key, encoder in encoders.items()}, dict(training))
+    )
 
 
 def _tensors(encoder: Encoder) -> dict[str, Tensor]:
@@ -86,7 +123,11 @@ def _tensors(encoder: Encoder) -> dict[str, Tensor]:
 
 
 def _network(info: EncoderInfo, tensors: Mapping[str, Tensor], key: str, path: Path) -> Autoencoder | OutsideNetwork:
-    architecture = info.architecture
+    architecture, statistics = info.architecture, info.statistics
+    mismatch = LatentpilotError(f"{path} is damaged: its weights do not match its header.")
+    check_frame_size(str(path), info.spec.hwc, info.spec.dtype)
+    if {len(statistics.mean), len(statistics.std)} != {architecture.latent_dim}:
+        raise mismatch
     if isinstance(architecture, Sb3Architecture):
         return filled(partial(NatureCnn, architecture, info.spec), tensors, f"{key}/", path)
     if isinstance(architecture, DonkeyArchitecture):
@@ -94,12 +135,20 @@ def _network(info: EncoderInfo, tensors: Mapping[str, Tensor], key: str, path: P
     try:
         if isinstance(architecture, ModuleArchitecture):
             return ModuleNetwork(architecture, OnnxGraph(tensors[f"{key}/{_GRAPH}"].numpy().tobytes(), str(path)))
+        # These bound the network's size, so a header cannot ask for more memory than its file takes. Building on
+        # torch's meta device would show the same, but imports for seconds.
+        background, inner, expand = (tensors[f"{key}/{name}"] for name in _LARGEST)
+        width = architecture.width * (1 if architecture.keypoints else 2)
+        if (background.shape[1:], inner.shape[:2]) != (info.spec.seen, (width, width)) or (
+            256 * expand.numel() < width * background[0].numel() * architecture.latent_dim
+        ):
+            raise mismatch
         # Building a network draws its first weights, which must not disturb the caller's random numbers.
         with torch.random.fork_rng([]):
             model = Autoencoder(architecture, info.spec.hwc[2], info.spec.seen)
         model.load_state_dict({name: tensors[f"{key}/{name}"] for name in model.state_dict()})
-    except (KeyError, RuntimeError) as error:
-        raise LatentpilotError(f"{path} is damaged: its weights do not match its header.") from error
+    except (KeyError, IndexError, RuntimeError) as error:
+        raise mismatch from error
     return model
 
 
@@ -107,13 +156,12 @@ def load_encoders(path: PathLike, device: str | torch.device = "cpu") -> dict[st
     """Every encoder, by camera, in one of our files, an SB3 .zip, an aae-train-donkeycar .pkl, or "hf:MODEL"."""
     if (encoders := load_outside(os.fspath(path))) is None:
         path = Path(path)
-        tensors, text = read_tensors(path, KIND)
-        infos = parse_header(text, _Header, KIND, VERSION, path).encoders
+        tensors, header = read_tensors(path, "encoder", _Header)
         encoders = {
             key: Encoder(
                 info, _network(info, tensors, key, path), str(path), Drift.stored(info.spec, tensors, key, path)
             )
-            for key, info in infos.items()
+            for key, info in header.encoders.items()
         }
     return {key: encoder.to(pick_device(device)) for key, encoder in encoders.items()}
 

@@ -11,11 +11,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 from safetensors import safe_open
+from safetensors.torch import load_file, save_file
 from test_docs import run_page
 
 from latentpilot import control
-from latentpilot.ae import load_encoder
-from latentpilot.data import Dataset
+from latentpilot.ae import calibrate_drift, load_encoder
+from latentpilot.ae.store import load_encoders, save_encoders
+from latentpilot.control.agent.store import save_policy
+from latentpilot.data import Dataset, DatasetWriter, LatentpilotError
 
 SAMPLES = sorted((Path(__file__).parent / "samples").glob("format*"))
 
@@ -60,6 +63,76 @@ def test_the_manual_is_enough_to_read_them(tmp_path, monkeypatch):
     np.testing.assert_allclose((features - statistics["mean"]) / statistics["std"], expected["latents"], atol=1e-4)
 
 
+@pytest.fixture
+def agent(tmp_path):
+    """The first sample's agent, written again in today's formats."""
+    folder = shutil.copytree(SAMPLES[0] / "agent", tmp_path / "agent")
+    policy = control.load_agent(folder).policy
+    save_encoders(folder / "encoder.safetensors", load_encoders(folder / "encoder.safetensors"))
+    save_policy(folder, policy, 1)
+    return folder
+
+
+def edit(path, old, new, **more):
+    with safe_open(path, "pt") as file:
+        header = file.metadata()["latentpilot"]
+    assert old in header
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    save_file(tensors | more, path, {"latentpilot": header.replace(old, new, 1)})
+
+
+@pytest.mark.parametrize("name", ["encoder.safetensors", "policy.safetensors"])
+def test_zeroed_weights_are_found(agent, name):
+    whole = (agent / name).read_bytes()
+    half = (len(whole) - int.from_bytes(whole[:8], "little")) // 2
+    (agent / name).write_bytes(whole[:-half] + bytes(half))
+    with pytest.raises(LatentpilotError, match=f"{name} is damaged.*checksum"):
+        control.load_agent(agent)
+
+
+@pytest.mark.parametrize("field", ['"width": ', '"dense": ', '"keypoints": '])
+def test_a_header_cannot_ask_for_a_larger_network_than_its_file(agent, monkeypatch, field):
+    edit(agent / "encoder.safetensors", field, f"{field}400")
+    monkeypatch.setattr(torch.nn, "Conv2d", lambda *_: pytest.fail("the network was built"))
+    with pytest.raises(LatentpilotError, match="do not match its header"):
+        load_encoder(agent / "encoder.safetensors")
+
+
+def test_an_endless_history_is_refused(agent):
+    header = json.loads((agent / "agent.json").read_text())
+    header["interface"]["history"] = 10**9
+    (agent / "agent.json").write_text(json.dumps(header))
+    with pytest.raises(LatentpilotError, match="do not belong together"):
+        control.load_agent(agent)
+
+
+def test_no_layer_of_a_policy_is_dropped(agent, tmp_path):
+    old = shutil.copytree(SAMPLES[0] / "agent", tmp_path / "old")
+    edit(old / "policy.safetensors", "", "", **{"norm.weight": torch.ones(8)})
+    with pytest.raises(LatentpilotError, match="do not belong together"):
+        control.load_agent(old)
+    edit(agent / "policy.safetensors", '"linear"', '"linear", "layer_norm"')
+    with pytest.raises(LatentpilotError, match='kind "layer_norm"'):
+        control.load_agent(agent)
+
+
+@pytest.mark.parametrize("round", [1, 2])
+def test_an_agent_refuses_a_foreign_encoder_but_takes_a_drift_score(agent, round):
+    path, policy = agent / "encoder.safetensors", control.load_agent(agent).policy
+    shutil.copy(path, agent / "encoder-2.safetensors")
+    save_policy(agent, policy, 1, round)
+    encoders = load_encoders(path)
+    with DatasetWriter(agent / "frames", {"image": encoders["image"].spec}) as writer:
+        for frame in np.random.default_rng(0).integers(0, 256, (400, 16, 16, 3), np.uint8):
+            writer.add(0, {"image": frame})
+    save_encoders(path, {"image": calibrate_drift(encoders["image"], Dataset(agent / "frames"))})
+    assert control.load_agent(agent).has_drift
+    next(encoders["image"].parameters()).mul_(2)
+    save_encoders(path, encoders)
+    with pytest.raises(LatentpilotError, match=r"encoder\.safetensors is not the encoder that this agent learned on"):
+        control.load_agent(agent)
+
+
 UNDER_A_CAP = """
 import json, re, resource, shutil, sys, time
 from pathlib import Path
@@ -84,13 +157,13 @@ damages = {
     "truncated": lambda whole: whole[: len(whole) // 2],
     "other JSON": instead("agent/agent.json", "run.json"),
     "other tensors": instead("agent/policy.safetensors", "encoder.safetensors"),
-    "newer": lambda whole: re.sub(rb'(version.?": )1', rb"\\g<1>7", whole),
+    "newer": lambda whole: re.sub(rb'(version.?": )\\d', rb"\\g<1>7", whole),
     "huge claim": lambda whole: (1 << 40).to_bytes(8, "little") + whole[8:],
 }
 for name, read in readers.items():
     for damage, spoil in damages.items():
         shutil.rmtree(run, ignore_errors=True)
-        shutil.copytree(sample, run)
+        shutil.copytree(sample, run, ignore=shutil.ignore_patterns(".*"))
         (run / name).write_bytes(spoil((sample / name).read_bytes()))
         start, message = time.monotonic(), "it opened"
         try:

@@ -6,7 +6,7 @@ import tomllib
 from collections.abc import Iterator, Mapping
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any, Literal, get_args, get_origin
+from typing import Any, Literal, Protocol, get_args, get_origin, runtime_checkable
 
 import msgspec
 
@@ -18,6 +18,15 @@ from .settings import Settings
 
 # Dotted names to values, such as {"sac.gamma": 0.99}. Nested tables work too.
 Overrides = Mapping[str, Any]
+# Settings that are no more, and their successors. Stored runs lose them; a user who gives one is told.
+_DROPPED = {"run.tape_mb": "run.frames_mb"}
+
+
+@runtime_checkable
+class CommandLine(Protocol):
+    """Overrides that were typed for this one command. A config file or a dict may serve several, and hold more."""
+
+    def refuse(self, why: str, *names: str) -> None: ...
 
 
 def resolve(
@@ -50,7 +59,15 @@ def resolve(
 def _resumed(earlier: Mapping[str, Any], chosen: Mapping[str, Any]) -> dict[str, Any]:
     """A new budget, in steps or in minutes, replaces both of the old ones."""
     renewed = [name for name in ("agent", "ae") if {"steps", "minutes"} & chosen.get(name, {}).keys()]
-    return _merge(earlier, {name: {"steps": None, "minutes": None} for name in renewed})
+    tree = _merge(earlier, {name: {"steps": None, "minutes": None} for name in renewed})
+    for table, name in (dropped.split(".") for dropped in _DROPPED.keys() - set(setting_names())):
+        tree[table] = {key: value for key, value in tree.get(table, {}).items() if key != name}
+    return tree
+
+
+def stored_settings(earlier: Mapping[str, Any]) -> Settings:
+    """Those of a run or an agent, which may have been written before some settings came or went."""
+    return resolve(earlier["env"]["id"], earlier=earlier)
 
 
 def resolve_after(
@@ -137,6 +154,8 @@ def _explain(message: str) -> str:
         problem = f"Choose from {choices}" if choices else problem
         return f"The setting {place} is not valid. {problem}."
     name, names = f"{place}.{unknown[1]}".lstrip("."), setting_names()
+    if name in _DROPPED:
+        return f"The setting {name} has been replaced by {_DROPPED[name]}. See CHANGELOG.md."
     close = [known for known in names if known.endswith(f".{unknown[1]}")] or difflib.get_close_matches(name, names)
     return f"There is no setting {name}. " + (
         f"Did you mean {' or '.join(close)}?" if close else "See docs/settings.md."

@@ -28,7 +28,7 @@ class Plan(Record, frozen=True):
     compare: tuple[Arm, ...]
     dataset: str | None
     encoder: str | dict[str, str] | None
-    demos: str | None
+    demos: tuple[str, ...] | str | None
     episodes: Count
     seed: Natural
     work: str = "runs"

@@ -5,13 +5,14 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from ...ae.training.train import train_encoder
-from ...ae.training.trainer import training_threads
 from ...data.dataset.record import record
 from ...data.envs.pool import EnvPool
 from ...data.importers.opening import open_frames
 from ...data.system.budget import Budget
+from ...data.system.files import in_use
 from ..config.settings import Settings
-from ..config.stage_budget import ae_share, collect_share
+from ..config.stage_budget import collect_share
+from ..stages import origin_of
 from ..training.train import Origin
 from .plan import Cost, digest, in_turn, read, write
 
@@ -31,8 +32,8 @@ def shared_encoder(
     source = dataset or frames.parent.name
     encoder = shared / f"encoder-{digest([source, settings.ae, settings.run, seed])}" / "encoder.safetensors"
 
-    with open_frames(frames) as opened:
-        origin = Origin(opened, dataset is None, ae_share(settings, budget), training_threads())
+    with open_frames(frames) as opened, in_use(*opened.folders):
+        origin = origin_of(opened, dataset is None, settings, budget)
 
         def train() -> int:
             train_encoder(opened, encoder, origin.ae, seed=seed, device=device, force=True)

@@ -46,6 +46,8 @@ def collect(
     """
     if teleop and agent is not None:
         raise LatentpilotError("Only one can drive. Give one of --teleop and --agent.")
+    if append and force:
+        raise LatentpilotError("--append adds to a dataset, and --force replaces it. Give one of them.")
     if encoder is not None and not teleop:
         raise LatentpilotError("collect takes an --encoder only to show its reconstruction with --teleop.")
     settings = {**(settings or {}), "env.realtime": True} if teleop else settings

@@ -7,6 +7,7 @@ from typing import Any
 
 from ...data.errors import LatentpilotError
 from ...data.system.files import PathLike, current
+from ...data.system.stored import VERSIONS, parse_header
 
 Description = dict[str, Any]
 
@@ -14,8 +15,6 @@ _AGENT = "agent.json"
 _ENCODER = "encoder.safetensors"
 # The limit of the safetensors format itself.
 _MAX_HEADER_BYTES = 100_000_000
-# The newest formats that this version reads. Their own modules import torch; a test keeps the numbers equal.
-VERSIONS = {"encoder": 1, "agent": 1, "policy": 1}
 
 
 def info(path: PathLike) -> Description:
@@ -144,15 +143,4 @@ def _safetensors(path: Path, kind: str) -> tuple[Description, Description]:
 
 
 def _header(text: str | bytes, kind: str, path: Path) -> Description:
-    try:
-        header = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise LatentpilotError(f"{path} is damaged: its {kind} header cannot be read ({error}).") from error
-    if header["kind"] != kind:
-        raise LatentpilotError(f"{path} holds a latentpilot {header['kind']}. Give the folder that it belongs to.")
-    if header["version"] > VERSIONS[kind]:
-        raise LatentpilotError(
-            f"{path} is in {kind} format {header['version']}, and this latentpilot reads up to {VERSIONS[kind]}. "
-            "Upgrade latentpilot."
-        )
-    return header
+    return parse_header(text, Description, kind, VERSIONS[kind], path)

@@ -1,23 +1,30 @@
 """How far a `run` has come, so that it can be resumed."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Literal, get_args
 
 import msgspec
 
+from ...ae.training.train import FREE_ON_RESUME
 from ...data.envs.recipe import TIMEOUTS
 from ...data.errors import LatentpilotError
 from ...data.system.budget import Budget
-from ...data.system.files import atomic, check_file_free, locked, make_folder
-from ...data.system.stored import Record, dump_header, parse_header
+from ...data.system.files import check_file_free, write_text
+from ...data.system.stored import Record, check_unchanged, dump_header, parse_header
+from ..config.resolve import stored_settings
 from ..config.settings import Settings
+from ..stages import AS_BEFORE
 
 Stage = Literal["start", "dataset", "encoder", "agent"]
 JOURNAL = "run.json"
 KIND = "run"
-VERSION = 1
+VERSION = 2
+# The settings that can no longer take effect once a stage has begun.
+_SPENT: dict[Stage, tuple[str, ...]] = {
+    "start": ("preset", "env.*"),
+    "encoder": ("collect.*", "run.collect_share", "ae.*"),
+    "agent": ("run.ae_steps", "run.ae_share"),
+}
 
 
 class _Entry(Record, frozen=True):
@@ -30,46 +37,57 @@ class _Entry(Record, frozen=True):
     stage: Stage
     seconds: float
     env_steps: int
+    # The fingerprint of a dataset that was given, and whether demonstrations were.
+    dataset: str = ""
+    demos: bool = False
     kind: str = KIND
     version: int = VERSION
 
 
 class Journal:
-    def __init__(self, folder: Path, resume: bool) -> None:
-        self._path = folder / JOURNAL
+    """A run that is `resumed` keeps the `settings`, `seed` and `forced` of its start. Only `begin` starts to write."""
+
+    def __init__(self, folder: Path, force: bool, resume: bool, seed: int | None) -> None:
+        self._path, self._given_seed = folder / JOURNAL, seed
         check_file_free(self._path, True, b'"kind": "run"')
         self.resumed = resume and self._path.exists()
-        self._entry = _Entry({}, None, 0, False, "start", 0.0, 0)
+        self._entry = _Entry({}, None, seed or 0, force, "start", 0.0, 0)
         if self.resumed:
             self._entry = parse_header(self._path.read_bytes(), _Entry, KIND, VERSION, self._path)
+        # Whether the encoder in the folder is that of a run that this one replaces.
+        replaced = self._path.read_bytes() if force and self._path.exists() and not self.resumed else b""
+        self.replaces_encoder = bool(replaced) and b'"given": "--encoder"' not in replaced
         self.settings, self.seed, self.forced = self._entry.settings, self._entry.seed, self._entry.forced
         self.env_steps = self._entry.env_steps
 
-    def check(self, settings: Settings, given: str | None) -> None:
-        """Refuse to resume with another env, or another source of frames."""
-        if not self.resumed:
-            return
-        if given != self._entry.given:
-            was = f"with {self._entry.given}" if self._entry.given else f"without {given}"
-            raise LatentpilotError(f"{self._path.parent} was started {was}. Resume it in the same way.")
-        for name, value in msgspec.json.decode(msgspec.json.encode(settings.env)).items():
-            if name not in TIMEOUTS and (was := self.settings["env"].get(name, value)) != value:
-                raise LatentpilotError(
-                    f"{self._path.parent} was started with another env.{name} ({was}, not {value}). "
-                    "Resume with the same one, or start again."
-                )
+    def check(self, settings: Settings, given: str | None, dataset: str, demos: bool, needs_demos: bool) -> None:
+        """Refuse to resume with what would be ignored. `needs_demos` says that no checkpoint holds them yet."""
+        entry, subject = self._entry, f"{self._path.parent} was started"
+        if self.resumed:
+            if given != entry.given:
+                was = f"with {entry.given}" if entry.given else f"without {given}"
+                raise LatentpilotError(f"{subject} {was}. Resume it in the same way.")
+            if entry.demos and needs_demos and not demos:
+                raise LatentpilotError(f"{subject} with --demos. Resume it in the same way.")
+            if entry.dataset not in ("", dataset):
+                raise LatentpilotError(f"{subject} with another --dataset. {AS_BEFORE}")
+            check_unchanged({"--seed": entry.seed}, {"--seed": self._given_seed or entry.seed}, subject, AS_BEFORE)
+            fixed = [name for stage, names in _SPENT.items() if self.has_begun(stage) for name in names]
+            # A refresh still reads the learning rate.
+            free = [f"ae.{name}" for name in (("learning_rate",) if self.has_begun("agent") else FREE_ON_RESUME)]
+            free += [f"env.{name}" for name in TIMEOUTS]
+            check_unchanged(stored_settings(self.settings), settings, subject, AS_BEFORE, fixed, free)
+        self._entry = msgspec.structs.replace(entry, given=given, dataset=dataset, demos=demos or entry.demos)
 
-    def begin(self, settings: Settings, given: str | None, seed: int, force: bool, budget: Budget, steps: int) -> None:
+    def begin(self, settings: Settings, budget: Budget, steps: int) -> None:
         """`steps` is what the start-up check took."""
         self._budget = budget
         budget.spend(self._entry.seconds)
-        if not self.resumed:
-            self.seed, self.forced, self.env_steps = seed, force, steps
-        changes = {"settings": msgspec.to_builtins(settings), "given": given, "seed": self.seed, "forced": self.forced}
-        self._write(**changes, env_steps=self.env_steps)
+        self.env_steps = self.env_steps if self.resumed else steps
+        self._write(settings=msgspec.to_builtins(settings), env_steps=self.env_steps, version=VERSION)
 
-    def is_past(self, stage: Stage) -> bool:
-        return get_args(Stage).index(self._entry.stage) > get_args(Stage).index(stage)
+    def has_begun(self, stage: Stage) -> bool:
+        return get_args(Stage).index(self._entry.stage) >= get_args(Stage).index(stage)
 
     def enter(self, stage: Stage) -> bool:
         """Note that a stage begins, and say whether it had begun before."""
@@ -84,21 +102,4 @@ class Journal:
 
     def _write(self, **changes: Any) -> None:
         self._entry = msgspec.structs.replace(self._entry, **changes)
-        with atomic(self._path) as temporary:
-            temporary.write_text(dump_header(self._entry) + "\n", "utf-8")
-
-
-@contextmanager
-def open_journal(folder: Path, resume: bool) -> Iterator[Journal]:
-    """Hold a run's folder, which is not left behind if nothing was written."""
-    if folder.exists() and not folder.is_dir():
-        raise LatentpilotError(f"{folder} is a file. Give a folder name.")
-    made = not folder.exists()
-    make_folder(folder)
-    try:
-        with locked(folder):
-            yield Journal(folder, resume)
-    finally:
-        if made:
-            with suppress(OSError):
-                folder.rmdir()
+        write_text(self._path, dump_header(self._entry) + "\n")

@@ -6,16 +6,17 @@ import re
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import msgspec
 
 from ...ae.device import pick_device
-from ...ae.store import Encoders
-from ...ae.training.train import picture_path, train_encoder
-from ...ae.training.trainer import training_threads
-from ...data.checks.examine import check_start
+from ...ae.encoder import Encoder
+from ...ae.store import Encoders, load_encoders
+from ...ae.training.train import check_encoder_free, picture_path, train_encoder
 from ...data.dataset.reader import Dataset, is_dataset
 from ...data.dataset.record import record
 from ...data.dataset.shard import DATASET_FILES
@@ -24,25 +25,24 @@ from ...data.errors import LatentpilotError
 from ...data.importers.opening import open_frames
 from ...data.realtime.guard import Timing
 from ...data.system.budget import Budget, stop_gently, stop_requested
-from ...data.system.files import ENCODER_MARK, UNFINISHED, OutputFolder, PathLike, check_file_free
-from ..agent.store import AGENT_FILES, CURVE, load_agent, resumable
+from ...data.system.files import UNFINISHED, OutputFolder, PathLike, copy_file, fingerprint, in_use, locked
+from ..agent.store import AGENT_FILES, ENCODER, load_agent
 from ..agent.video import check_video
 from ..config.resolve import Overrides, resolve_after
 from ..config.settings import Settings
-from ..config.stage_budget import ae_share, agent_budget, collect_share
-from ..training.train import Origin, TimeSplit, check_training, train_on
+from ..config.stage_budget import agent_budget, collect_share
+from ..stages import AgentStage, Sources, origin_of, sources_fingerprint
+from ..training.train import Origin, TimeSplit
 from .evaluate import evaluate_on
-from .journal import Journal, open_journal
+from .journal import Journal
 from .train_agent import resolve_for
-
-_ENCODER = "encoder.safetensors"
 
 
 @dataclass(frozen=True)
 class Run:
     """What a run wrote and scored. Stages that were given, or not reached, are None.
 
-    `encoder` is that of the first round. The agent's folder has the one that the agent acts on.
+    `encoder` is the one that the agent acts on, and `picture` shows the first round's at work.
     """
 
     folder: Path | None = None
@@ -76,12 +76,12 @@ def run(
     encoder: Encoders | None = None,
     algo: str | None = None,
     her: bool | None = None,
-    demos: PathLike | None = None,
+    demos: Sources = None,
     steps: int | None = None,
     minutes: float | None = None,
     episodes: int | None = None,
     video: PathLike | None = None,
-    seed: int = 0,
+    seed: int | None = None,
     device: str = "auto",
     force: bool = False,
     resume: bool = False,
@@ -98,62 +98,74 @@ def run(
         raise LatentpilotError("--resume needs the run's folder: --out DIR")
     folder = Path(out) if out is not None else _new_folder(env)
     with ExitStack() as stack:
-        journal = stack.enter_context(open_journal(folder, resume))
+        stack.enter_context(locked(folder, folder=True))
+        journal = Journal(folder, force, resume, seed)
         frames = stack.enter_context(open_frames(dataset)) if dataset is not None else None
         flags = {"algo": algo, "her": her, "steps": steps, "minutes": minutes, "eval_episodes": episodes}
         chosen = resolve_run(env, frames, encoder, config, settings, journal.settings, agent=flags)
-        budget, resume, force = agent_budget(chosen.agent), journal.resumed, force or journal.forced
+        budget, replacing = agent_budget(chosen.agent), force or journal.resumed
         given = "--encoder" if encoder is not None else "--dataset" if frames else None
-        journal.check(chosen, given)
-        # Every output is checked now, so that no stage's work is lost to a later one's refusal.
-        OutputFolder(folder / "agent", AGENT_FILES, force, resume)
+        # Every output is checked now, so that no stage's work is lost to a later one's refusal. Until a replacement
+        # has begun, the agent in the folder is the one to be replaced.
+        ours = not journal.forced or bool(AGENT_FILES.ours(folder / "agent" / UNFINISHED))
+        stage = AgentStage(folder / "agent", journal.forced, journal.has_begun("agent") and ours, demos)
+        journal.check(chosen, given, sources_fingerprint(dataset), bool(demos), not stage.earlier)
         if given is None:
-            OutputFolder(folder / "dataset", DATASET_FILES, force, resume)
+            OutputFolder(folder / "dataset", DATASET_FILES, journal.forced, journal.resumed)
+        if encoder is None or journal.replaces_encoder:
+            check_encoder_free(folder / ENCODER, journal.forced, journal.has_begun("encoder"))
+        if video is not None:
+            check_video(Path(video), replacing)
         pick_device(device)
         pool = stack.enter_context(EnvPool(chosen.env, chosen.workers))
-        check_training(pool, chosen, demos is not None)
-        if video is not None:
-            check_video(Path(video), force or resume)
-        if encoder is None:
-            check_file_free(folder / _ENCODER, force or resume, ENCODER_MARK)
-        if chosen.checks:
-            check_start(pool, seed)
-        journal.begin(msgspec.structs.replace(chosen, workers=len(pool)), given, seed, force, budget, pool.env_steps)
+        if frames:
+            _check_cameras(frames, pool)
+        encoders = stage.check(pool, encoder, chosen, settings, budget, journal.seed)
+        journal.begin(msgspec.structs.replace(chosen, workers=len(pool)), budget, pool.env_steps)
+        if encoders and journal.replaces_encoder:
+            _remove_encoder(folder / ENCODER, encoders)
+
         result, origin = Run(), None
-        if encoder is None:
-            result, origin = _learn_to_see(pool, frames, folder, chosen, budget, journal, device)
-            encoder = result.encoder
+        if encoders is None:
+            if frames is None:
+                result = Run(dataset=_collect(pool, folder / "dataset", chosen, budget, journal))
+                frames = Dataset(result.dataset or folder)
+            stack.enter_context(in_use(*frames.folders))
+            origin = origin_of(frames, result.dataset is not None, chosen, budget)
+            if not stop_requested():
+                encoders = _train_encoder(origin, folder / ENCODER, budget, journal, device)
+                result = replace(result, encoder=encoders, picture=picture_path(encoders))
         result = replace(result, env_steps=journal.env_steps)
-        if encoder is not None and not stop_requested():
+        if encoders is not None and not stop_requested():
+            journal.enter("agent")
+            if stage.output.path == folder / "agent":
+                journal.note_replaced()
             rest = Budget(chosen.agent.steps and max(1, chosen.agent.steps - journal.env_steps), budget.seconds_left)
-            # Until a replacement has begun, the agent in the folder is the one to be replaced.
-            carry_on = journal.enter("agent") and (not journal.forced or (folder / "agent" / UNFINISHED).exists())
-            with OutputFolder(folder / "agent", AGENT_FILES, force, carry_on) as output:
-                earlier = resumable(output.path) if carry_on else None
-                trained, count = train_on(
-                    pool, encoder, output.path, chosen, rest, journal.seed, device, demos, earlier, 1, origin=origin
-                )
+            follow = partial(_follow_agent, folder, stage.output, origin is not None)
+            trained, count = stage.train(
+                pool, encoders, chosen, rest, journal.seed, device, later_evaluations=1, interim=follow, origin=origin
+            )
+            follow()
             if not stop_requested():
                 journal.note_replaced()
             budget.spend(budget.seconds_left - rest.seconds_left if math.isfinite(budget.seconds) else 0)
             # Better a little late than with no score at all.
             closing, overtime = Budget(seconds=max(0.0, budget.seconds_left)), 5 + 0.05 * budget.seconds
-            agent, before = load_agent(output.path), pool.env_steps
-            scored = evaluate_on(
-                pool, agent, episodes or count, journal.seed, closing, video, force or resume, overtime
-            )
+            agent, before = load_agent(trained.agent), pool.env_steps
+            scored = evaluate_on(pool, agent, episodes or count, journal.seed, closing, video, replacing, overtime)
             shared = ("mean_return", "std_return", "success_rate", "uses_images", "video")
             result = replace(
                 result,
                 **{name: getattr(scored, name) for name in shared},
+                **{name: getattr(trained, name) for name in ("agent", "curve", "time_split", "rounds")},
                 returns=tuple(scored.returns),
-                agent=output.path,
-                curve=output.path / CURVE,
+                encoder=result.encoder or trained.agent / ENCODER,
                 env_steps=result.env_steps + trained.env_steps,
                 eval_steps=trained.eval_steps + pool.env_steps - before,
-                time_split=trained.time_split,
-                rounds=trained.rounds,
             )
+        if origin and result.encoder:
+            scores = [each.info.statistics.val_psnr for each in load_encoders(result.encoder).values()]
+            result = replace(result, val_psnr=fmean(scores))
     return replace(result, folder=folder, seconds=budget.elapsed, interrupted=stop_requested(), timing=pool.timing)
 
 
@@ -177,39 +189,40 @@ def resolve_run(
     return resolve_for(encoder, env, config, overrides, earlier, **flags)
 
 
-def _learn_to_see(
-    pool: EnvPool,
-    frames: Dataset | None,
-    folder: Path,
-    settings: Settings,
-    budget: Budget,
-    journal: Journal,
-    device: str,
-) -> tuple[Run, Origin]:
-    result = Run()
-    if frames is None:
-        result = Run(dataset=_collect(pool, folder / "dataset", settings, budget, journal))
-        frames = Dataset(result.dataset or folder)
+def _check_cameras(frames: Dataset, pool: EnvPool) -> None:
     cameras = pool.schema.cameras
     if len(cameras) == len(frames.cameras) == 1:
         # A lone camera's name does not matter: imported frames cannot know what the env calls it.
         cameras = dict(zip(frames.cameras, cameras.values(), strict=True))
     frames.check_cameras(cameras, pool.recipe.id)
-    ae, begun = ae_share(settings, budget), budget.elapsed
-    origin = Origin(frames, result.dataset is not None, ae, training_threads())
-    if stop_requested():
-        return result, origin
-    path = folder / _ENCODER
-    if journal.is_past("encoder"):
-        return replace(result, encoder=path, picture=picture_path(path)), origin
-    carry_on = journal.enter("encoder")
-    trained = train_encoder(frames, path, ae, seed=journal.seed, device=device, force=journal.forced, resume=carry_on)
+
+
+def _train_encoder(origin: Origin, path: Path, budget: Budget, journal: Journal, device: str) -> Path:
+    if journal.has_begun("agent"):
+        return path
+    begun, resume = budget.elapsed, journal.enter("encoder")
+    trained = train_encoder(
+        origin.frames, path, origin.ae, seed=journal.seed, device=device, force=journal.forced, resume=resume
+    )
     budget.spend(max(0.0, trained.seconds - (budget.elapsed - begun)))
-    return replace(result, encoder=trained.encoder, picture=trained.picture, val_psnr=trained.val_psnr), origin
+    return trained.encoder
+
+
+def _remove_encoder(path: Path, given: Mapping[str, Encoder]) -> None:
+    """An earlier run's would pass for the new agent's. The earlier agent has its own copy."""
+    if path.resolve() not in [Path(each.name).resolve() for each in given.values()]:
+        path.unlink(missing_ok=True)
+        picture_path(path).unlink(missing_ok=True)
+
+
+def _follow_agent(folder: Path, agent: OutputFolder, own: bool, *_: object) -> None:
+    """Keep the run's `own` encoder that of the kept policy, as any other would mislead beside model.zip."""
+    if own and fingerprint(agent.path / ENCODER) != fingerprint(folder / ENCODER):
+        copy_file(agent.path / ENCODER, folder / ENCODER)
 
 
 def _collect(pool: EnvPool, out: Path, settings: Settings, budget: Budget, journal: Journal) -> Path:
-    if journal.is_past("dataset"):
+    if journal.has_begun("encoder"):
         return out
     count, seconds = collect_share(settings, budget)
     # A replacement that was cut short starts again, as the frames in the folder are then the old ones.

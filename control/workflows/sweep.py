@@ -17,9 +17,11 @@ from ...data.envs.pool import EnvPool
 from ...data.errors import LatentpilotError
 from ...data.importers.opening import open_frames
 from ...data.system.budget import Budget, stop_gently, stop_requested
-from ...data.system.files import Contents, OutputFolder, PathLike, discard, marked, write_text
+from ...data.system.files import Contents, OutputFolder, PathLike, as_paths, discard, marked, write_text
+from ...data.system.stored import check_unchanged
 from ..config.resolve import Overrides
 from ..config.settings import Algo, Settings
+from ..stages import Sources, refuse_unused, sources_fingerprint
 from ..sweeping import tables
 from ..sweeping.cluster import check_shared, cluster, need
 from ..sweeping.config import config_for
@@ -87,7 +89,7 @@ def sweep(
     encoder: PathLike | Mapping[str, PathLike] | None = None,
     algo: str | None = None,
     her: bool | None = None,
-    demos: PathLike | None = None,
+    demos: Sources = None,
     steps: int | None = None,
     minutes: float | None = None,
     episodes: int = 20,
@@ -113,7 +115,9 @@ def sweep(
         chosen = resolve_run(env, frames, encoder, config, settings, agent=flags)
     chosen = replace(chosen, workers=chosen.workers or _WORKERS)
     _check_request(chosen, seeds, trials, tune, compare, demos)
-    algorithm = _try_env(chosen, encoder, compare, demos, seed)
+    sources_fingerprint(demos)
+    algorithm = _try_env(chosen, encoder, compare, bool(demos), seed)
+    refuse_unused(settings, chosen, algorithm, bool(demos), encoder is None)
     given = {
         "settings": chosen,
         "space": dict(tune or usual_space(algorithm)) if trials else {},
@@ -122,7 +126,7 @@ def sweep(
         "encoder": {key: _path(each) for key, each in encoder.items()}
         if isinstance(encoder, Mapping)
         else _path(encoder),
-        "demos": _path(demos),
+        "demos": [_path(each) for each in as_paths(demos)] or None,
     }
     plan = msgspec.json.decode(msgspec.json.encode(given | {"episodes": episodes, "seed": seed}), type=Plan)
     distributions(plan)
@@ -150,7 +154,7 @@ def _path(given: PathLike | None) -> str | None:
 
 
 def _check_request(
-    settings: Settings, seeds: int, trials: int, tune: Any, compare: Sequence[str], demos: PathLike | None
+    settings: Settings, seeds: int, trials: int, tune: Any, compare: Sequence[str], demos: Sources
 ) -> None:
     agent, arms = settings.agent, ", ".join(get_args(Arm))
     refusals = (
@@ -171,12 +175,12 @@ def _check_request(
             raise LatentpilotError(message)
 
 
-def _try_env(settings: Settings, encoder: Any, compare: Sequence[str], demos: PathLike | None, seed: int) -> Algo:
+def _try_env(settings: Settings, encoder: Any, compare: Sequence[str], demos: bool, seed: int) -> Algo:
     """Find here, once, what would otherwise fail in every run."""
     if "state" in compare:
         EnvPool(settings.env, 1, blind=True).close()
     with EnvPool(settings.env, 1) as pool:
-        algo = check_training(pool, settings, demos is not None)
+        algo = check_training(pool, settings, demos)
         if encoder is not None:
             encoders_for(pool.schema.cameras, encoder, settings.env.id)
         if settings.checks:
@@ -190,22 +194,15 @@ def _carry_on(plan: Plan, folder: Path, resume: bool) -> Plan:
     if stored is None:
         names = ("runs" if number == 1 else f"runs-{number}" for number in itertools.count(1))
         return replace(plan, work=next(name for name in names if not (folder / name).exists()))
-    ours = msgspec.to_builtins(replace(plan, work=stored.work, searched=stored.searched))
-    if name := _first_difference(ours, msgspec.to_builtins(stored)):
-        raise LatentpilotError(
-            f"{folder} was started with another {name.removeprefix('settings.')}. Repeat its command with --resume, "
-            "or start again with --force."
-        )
+    advice = "Repeat its command with --resume, or start again with --force."
+    check_unchanged(_request(stored), _request(plan), f"{folder} was started", advice, free=("work", "searched"))
     return stored
 
 
-def _first_difference(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> str | None:
-    for name in (*ours, *theirs):
-        first, second = ours.get(name), theirs.get(name)
-        if first != second:
-            nested = isinstance(first, Mapping) and isinstance(second, Mapping)
-            return f"{name}.{_first_difference(first, second)}" if nested else name  # pyright: ignore[reportArgumentType]
-    return None
+def _request(plan: Plan) -> dict[str, Any]:
+    """By the names that users know, and alike whichever version stored it."""
+    fields = msgspec.to_builtins(plan) | {"settings": None, "demos": as_paths(plan.demos)}
+    return fields | msgspec.to_builtins(plan.settings_with({}))
 
 
 def _jobs(plan: Plan, seeds: int, known: Sequence[Outcome]) -> list[Job]:

@@ -2,14 +2,13 @@
 
 import time
 from collections.abc import Sequence
-from os import PathLike as OsPathLike
 from pathlib import Path
 
 from ...ae.store import Encoders
 from ...ae.training.distributed import torchrun_context
-from ...ae.training.train import TrainedEncoder, train_encoder, unfinished_settings
+from ...ae.training.train import TrainedEncoder, check_encoder_free, earlier_training, train_encoder
 from ...data.importers.opening import open_frames
-from ...data.system.files import ENCODER_MARK, PathLike, check_file_free
+from ...data.system.files import PathLike, as_paths
 from ..config.resolve import Overrides, resolve
 
 
@@ -20,7 +19,7 @@ def train_ae(
     start: Encoders | None = None,
     steps: int | None = None,
     minutes: float | None = None,
-    seed: int = 0,
+    seed: int | None = None,
     device: str = "auto",
     force: bool = False,
     resume: bool = False,
@@ -32,10 +31,9 @@ def train_ae(
     Under `torchrun`, every process makes this call, and they train one encoder together.
     """
     started = time.monotonic()
-    check_file_free(Path(out), force or resume, ENCODER_MARK)
-    earlier = {"ae": unfinished} if resume and (unfinished := unfinished_settings(out)) else None
-    sources = [datasets] if isinstance(datasets, str | OsPathLike) else datasets
-    with torchrun_context(device) as context, open_frames(*sources) as dataset:
+    check_encoder_free(Path(out), force, resume)
+    earlier = {"ae": training["settings"]} if resume and (training := earlier_training(Path(out))) else None
+    with torchrun_context(device) as context, open_frames(*as_paths(datasets)) as dataset:
         if minutes is not None and minutes > 0:
             minutes = max(minutes - (time.monotonic() - started) / 60, 1e-3)
         env = dataset.recipe.id if dataset.recipe else ""

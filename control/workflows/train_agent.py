@@ -5,15 +5,14 @@ from dataclasses import replace
 from typing import Any
 
 from ...ae.store import Encoders, first_encoder
-from ...data.checks.examine import check_start
 from ...data.envs.pool import EnvPool
 from ...data.system.budget import stop_gently
-from ...data.system.files import OutputFolder, PathLike, current
-from ..agent.store import AGENT_FILES, CURVE, resumable
+from ...data.system.files import PathLike
 from ..config.resolve import Overrides, resolve_after
 from ..config.settings import Settings
 from ..config.stage_budget import agent_budget
-from ..training.train import TrainedAgent, train_on
+from ..stages import AgentStage, Sources
+from ..training.train import TrainedAgent
 
 
 def resolve_for(
@@ -37,10 +36,10 @@ def train_agent(
     *,
     algo: str | None = None,
     her: bool | None = None,
-    demos: PathLike | None = None,
+    demos: Sources = None,
     steps: int | None = None,
     minutes: float | None = None,
-    seed: int = 0,
+    seed: int | None = None,
     device: str = "auto",
     force: bool = False,
     resume: bool = False,
@@ -52,14 +51,12 @@ def train_agent(
     `resume` carries on from the last checkpoint with its settings, and the budget counts what was spent before it.
     """
     flags = {"algo": algo, "her": her, "steps": steps, "minutes": minutes}
-    output = OutputFolder(out, AGENT_FILES, force, resume)
-    earlier = resumable(current(output.path)) if resume else None
-    chosen = resolve_for(encoder, env, config, settings, earlier and earlier.settings, agent=flags)
+    stage = AgentStage(out, force, resume, demos)
+    chosen = resolve_for(encoder, env, config, settings, stage.earlier and stage.earlier.settings, agent=flags)
     budget = agent_budget(chosen.agent)
-    with output, EnvPool(chosen.env, chosen.workers) as pool:
-        if chosen.checks:
-            check_start(pool, seed)
+    with EnvPool(chosen.env, chosen.workers) as pool:
+        encoder = stage.check(pool, encoder, chosen, settings, budget, seed) or encoder
         checked = pool.env_steps
         budget.steps = max(1, budget.steps - checked)
-        trained = train_on(pool, encoder, output.path, chosen, budget, seed, device, demos, earlier)[0]
-    return replace(trained, agent=output.path, curve=output.path / CURVE, env_steps=checked + trained.env_steps)
+        trained, _ = stage.train(pool, encoder, chosen, budget, seed or 0, device)
+    return replace(trained, env_steps=checked + trained.env_steps)

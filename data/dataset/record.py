@@ -1,6 +1,5 @@
 """Records what actors see in a pool of envs."""
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -9,16 +8,20 @@ from typing import NamedTuple
 
 from ..envs.explore import Actor, explorer_for
 from ..envs.pool import EnvPool, env_seeds
+from ..envs.recipe import TIMEOUTS
 from ..envs.rows import Take, takes
-from ..errors import LatentpilotError
 from ..realtime.guard import Timing
 from ..system.budget import Budget, stop_gently, stop_requested
-from ..system.files import OutputFolder, PathLike
+from ..system.files import OutputFolder, PathLike, in_use
 from ..system.progress import Progress
 from ..system.resources import check_disk
+from ..system.stored import check_unchanged
 from .reader import Dataset
 from .shard import DATASET_FILES, Deflater
 from .writer import DatasetWriter
+
+# They do not change what a row means, so a person may add to what random play recorded.
+_FREE = *TIMEOUTS, "realtime", "neutral", "home"
 
 
 @dataclass(frozen=True)
@@ -69,14 +72,13 @@ def record_with(
     if append:
         DATASET_FILES.settle(Path(out))
         earlier = Dataset(out)
-        if earlier.recipe and earlier.recipe.id != pool.recipe.id:
-            raise LatentpilotError(
-                f"{out} was recorded in {earlier.recipe.id}, not {pool.recipe.id}. Record into another folder; "
-                "train-ae takes several."
-            )
         earlier.check_cameras(pool.schema.cameras, pool.recipe.id)
-        # Otherwise the same seed would record the same episodes again.
-        folder, tally = Path(out), filler(Path(out), budget, seed + (len(earlier) << 32))
+        recipes = {"env": earlier.recipe or pool.recipe}, {"env": pool.recipe}
+        advice = "Record into another folder; train-ae takes several."
+        check_unchanged(*recipes, f"{out} was recorded", advice, free=[f"env.{name}" for name in _FREE])
+        with in_use(folder := Path(out)):
+            # Otherwise the same seed would record the same episodes again.
+            tally = filler(folder, budget, seed + (len(earlier) << 32))
     else:
         with OutputFolder(out, DATASET_FILES, force) as output:
             tally = filler(output.path, budget, seed)
@@ -94,15 +96,16 @@ def fill(
 ) -> Tally:
     """Add to a folder, which others may be adding to as well. `budget` counts frames."""
     steps_before, seeds, cameras = pool.env_steps, env_seeds(seed, "collect", len(pool)), pool.schema.cameras
+    most = budget.most_steps
     if actors is None and not pool.recipe.realtime:
         source = _wandering(pool, seeds, int(budget.steps))
     else:
         source = takes(pool, seeds, actors or [explorer_for(pool.actions, pool.recipe, seeds[0] + 1)])
     with DatasetWriter(folder, cameras, pool.recipe, pool.schema, pool.actions) as writer, Progress("collect") as bar:
         for batch in source:
-            if batch and not writer.frames and math.isinf(budget.seconds):
+            if batch and not writer.frames:
                 size = sum(len(x if isinstance(x, bytes) else Deflater()(x)) for x in batch[0].frames.values())
-                check_disk(folder, size * budget.steps, f"Recording {budget.steps:,} frames", "Record fewer.")
+                check_disk(folder, size * most, f"Recording {most:,.0f} frames", "Record fewer.")
             for take in batch[: int(budget.steps) - writer.frames]:
                 writer.add(*take)
             bar.update(budget.used(writer.frames), f"{writer.frames:,} frames, {writer.episodes:,} episodes")

@@ -63,6 +63,11 @@ class Budget:
     def seconds_left(self) -> float:
         return self.seconds - self.elapsed
 
+    @property
+    def most_steps(self) -> float:
+        """What memory and disk must be ready for. No env is faster through a pool than 2,000 steps a second."""
+        return min(self.steps, 2000 * self.seconds)
+
     def used(self, steps: int = 0) -> float:
         """The share that is spent, from 0 to 1. With no time limit, it does not depend on the clock."""
         if self.steps <= 0 or self.seconds <= 0:

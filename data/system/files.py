@@ -131,6 +131,11 @@ def write_text(path: Path, text: str) -> None:
         temporary.write_text(text, "utf-8")
 
 
+def copy_file(source: Path, path: Path) -> None:
+    with atomic(path) as temporary:
+        shutil.copyfile(source, temporary)
+
+
 def _sweep(folder: Path, stem: str) -> None:
     """Under a lock, whatever is half written was left by a command that died."""
     for stale in list(folder.glob(f".{stem}.[0-9]*.{_TEMPORARY}*")):

@@ -10,16 +10,9 @@ from PIL import Image
 from typer.testing import CliRunner
 
 from latentpilot import ae, control
-from latentpilot.ae import store
 from latentpilot.ae.device import torch_threads
 from latentpilot.cli.commands import app
-from latentpilot.control.agent import store as agent_files
-from latentpilot.control.workflows.info import VERSIONS
 from latentpilot.data import Dataset, LatentpilotError
-
-
-def test_info_reads_the_versions_that_are_written():
-    assert VERSIONS == {"encoder": store.VERSION, "agent": agent_files.VERSION, "policy": agent_files.VERSION}
 
 
 def test_a_run_and_its_parts(reach_run, reach):

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from latentpilot.control.config import resolve as resolve_module
-from latentpilot.control.config.resolve import resolve, setting_names
+from latentpilot.control.config.resolve import resolve, setting_names, stored_settings
 from latentpilot.data import LatentpilotError, Recipe
 
 
@@ -43,6 +43,13 @@ def test_every_preset_is_valid_and_cartpole_has_none():
 def test_mistakes_name_the_setting(overrides, message):
     with pytest.raises(LatentpilotError, match=message):
         resolve("Pendulum-v1", overrides=overrides)
+
+
+def test_a_dropped_setting_names_its_successor_and_leaves_a_stored_run(monkeypatch):
+    monkeypatch.setitem(resolve_module._DROPPED, "sac.discount", "sac.gamma")
+    with pytest.raises(LatentpilotError, match=r"sac\.discount has been replaced by sac\.gamma"):
+        resolve("CartPole-v1", overrides={"sac.discount": 0.5})
+    assert stored_settings({"env": {"id": "CartPole-v1"}, "sac": {"discount": 0.5, "tau": 0.5}}).sac.tau == 0.5
 
 
 def test_the_manual_lists_every_setting():

@@ -10,7 +10,16 @@ import pytest
 from latentpilot.data import Dataset, DatasetWriter, LatentpilotError
 from latentpilot.data.dataset.shard import DATASET_FILES
 from latentpilot.data.spec import infer_spec
-from latentpilot.data.system.files import WRITER, OutputFolder, atomic, check_file_free
+from latentpilot.data.system.files import (
+    WRITER,
+    Contents,
+    OutputFolder,
+    atomic,
+    check_file_free,
+    claim,
+    discard,
+    write_text,
+)
 
 
 def write_frames(folder, value, shards=2):
@@ -83,3 +92,34 @@ def test_force_replaces_only_our_own_files(tmp_path):
         check_file_free(tmp_path / "notes.html", force=True)
     (tmp_path / "film.mp4").write_bytes(bytes(3 << 20) + WRITER.encode())
     check_file_free(tmp_path / "film.mp4", force=True)
+
+
+NOTES = Contents(("result",), ("log",), lambda path: False)
+
+
+def test_the_record_outlasts_a_kill_and_leaves_other_files_alone(tmp_path):
+    killed = tmp_path / "killed"
+    with OutputFolder(tmp_path / "live", NOTES, force=False) as output:
+        write_text(output.path / "result", "old")
+        for name in ("part-1", "part-2"):
+            claim(output.path / name).write_text("old")
+        (output.path / "part-mine").write_text("mine")
+        with pytest.raises(LatentpilotError, match="did not write it"):
+            write_text(output.path / "part-mine", "ours")
+        shutil.copytree(output.path, killed)
+        discard(output.path, "part-*")
+        assert [path.name for path in output.path.glob("part-*")] == ["part-mine"]
+    write_text(killed / "export", "mine")
+    with OutputFolder(killed, NOTES, force=True) as output:
+        write_text(output.path / "result", "new")
+        (output.path / "note").write_text("mine")
+    left = {path.relative_to(killed).as_posix(): path.read_text() for path in killed.rglob("[!.]*") if path.is_file()}
+    assert left == {"result": "new", "part-mine": "mine", "export": "mine", "unfinished/note": "mine"}
+    (killed / "result").write_text("own")
+    with pytest.raises(LatentpilotError, match="result already exists, and latentpilot did not write it"):
+        OutputFolder(killed, NOTES, force=True)
+
+
+def test_a_failed_write_to_an_open_file_names_its_folder(tmp_path):
+    with pytest.raises(OSError, match="agent"), OutputFolder(tmp_path / "agent", NOTES, force=False):
+        raise OSError(28, "No space left on device")

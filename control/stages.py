@@ -1,0 +1,136 @@
+"""The encoder's and the agent's stage, as `run`, `train-agent` and `sweep` wire them."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ..ae.encoder import Encoder
+from ..ae.store import Encoders, encoders_for, load_encoders
+from ..ae.training.trainer import training_threads
+from ..data.checks.examine import check_start
+from ..data.dataset.reader import Dataset
+from ..data.dataset.shard import SHARDS
+from ..data.envs.pool import EnvPool
+from ..data.errors import LatentpilotError
+from ..data.system.budget import Budget
+from ..data.system.files import (
+    WRITER,
+    OutputFolder,
+    PathLike,
+    as_paths,
+    current,
+    discard,
+    fingerprint,
+    locked,
+    write_text,
+)
+from ..data.system.resources import check_disk
+from ..data.system.stored import check_unchanged
+from .agent.store import AGENT_FILES, CURVE, DEMOS, ENCODER, resumable
+from .config.resolve import CommandLine, Overrides, stored_settings
+from .config.settings import Algo, Settings, section_name
+from .config.stage_budget import ae_share
+from .learning.readiness import same_encoder
+from .training.train import Origin, TrainedAgent, check_training, train_on
+
+Sources = PathLike | Sequence[PathLike] | None
+AS_BEFORE = "Resume with the same one, or start again."
+# An encoder and its checkpoint, the logs and the pictures.
+_SMALL_FILES = 20e6
+
+
+def origin_of(frames: Dataset, played: bool, settings: Settings, budget: Budget) -> Origin:
+    return Origin(frames, played, ae_share(settings, budget), training_threads())
+
+
+def sources_fingerprint(sources: Sources) -> str:
+    """Tells datasets and recordings from others, wherever they have been moved, without reading them whole."""
+    parts = set()
+    for path in map(Path, as_paths(sources)):
+        everything = (file for file in (path, *path.rglob("[!.]*")) if file.is_file())
+        if not (files := sorted(current(path).glob(SHARDS)) or sorted(everything)):
+            raise LatentpilotError(f"{path} {'is empty' if path.exists() else 'does not exist'}. Check the path.")
+        parts.add(f"{len(files)}:{fingerprint(files[0])}:{fingerprint(files[-1])}")
+    return " ".join(sorted(parts))
+
+
+def refuse_unused(given: Overrides | None, settings: Settings, algo: Algo, demos: bool, own_encoder: bool) -> None:
+    """Refuse what the command line sets for an algorithm, or a part of one, that does not run."""
+    if not isinstance(given, CommandLine):
+        return
+    others = {"sac", "td3", "dqn", "ppo", "a2c"} - {section_name(algo)}
+    given.refuse(f"{algo.upper()} runs here, and reads the {section_name(algo)} settings", *others)
+    for used, needs, *names in (
+        (algo == "recurrent-ppo", "--algo recurrent-ppo", "ppo.lstm_size"),
+        (settings.agent.her, "--her", "agent.her_strategy", "agent.her_share"),
+        (demos, "--demos", "agent.demo_share", "imitation"),
+        (settings.env.realtime, "--realtime", "agent.realtime_noise"),
+        (own_encoder, "an encoder that the run trains itself", "run.ae_steps", "run.ae_share", "run.collect_share"),
+        (own_encoder, "an encoder that the run may refresh", "run.rounds", "run.drift_db"),
+    ):
+        if not used:
+            given.refuse(f"it needs {needs}", *names)
+
+
+class AgentStage:
+    """An agent's training. Making it decides between start, resume, replace and refuse; only `train` writes."""
+
+    def __init__(self, folder: PathLike, force: bool, resume: bool, demos: Sources = None) -> None:
+        self.output, self._demos = OutputFolder(folder, AGENT_FILES, force, resume), as_paths(demos)
+        self._folder = current(self.output.path)
+        if Path(folder).exists():
+            # A second command is refused before it touches the env.
+            with locked(Path(folder)):
+                pass
+        self.earlier = resumable(self._folder) if resume else None
+        self._note = f"{WRITER}: {sources_fingerprint(demos)}\n"
+
+    def check(
+        self,
+        pool: EnvPool,
+        encoder: Encoders | None,
+        settings: Settings,
+        given: Overrides | None,
+        budget: Budget,
+        seed: int | None,
+    ) -> dict[str, Encoder] | None:
+        """Refuse all that would fail later, or be ignored. Returns `encoder`, loaded."""
+        folder, earlier, noted = self._folder, self.earlier, self._folder / DEMOS
+        algo = check_training(pool, settings, bool(self._demos), folder if earlier else None)
+        refuse_unused(given, settings, algo, bool(self._demos or (earlier and noted.exists())), encoder is None)
+        encoders = None if encoder is None else encoders_for(pool.schema.cameras, encoder, pool.recipe.id)
+        if earlier:
+            subject, spent = f"{folder} was trained", ("learning_starts", "initial_entropy_weight")
+            fixed = ["preset", *(f"{section_name(algo)}.{name}" for name in spent)]
+            check_unchanged(stored_settings(earlier.settings), settings, subject, AS_BEFORE, fixed)
+            check_unchanged({"--seed": earlier.seed}, {"--seed": seed or earlier.seed}, subject, AS_BEFORE)
+            # Format 1 did not note its demonstrations.
+            if self._demos and (noted.read_text("utf-8") != self._note if noted.exists() else earlier.version > 1):
+                raise LatentpilotError(f"{subject} without these --demos. Leave them out, or start again.")
+            own = load_encoders(folder / ENCODER) if encoders else {}
+            if encoders and not all(key in own and same_encoder(each, own[key]) for key, each in encoders.items()):
+                raise LatentpilotError(f"{subject} with another encoder. Its own is {folder / ENCODER}.")
+        else:
+            # The least that the replay's latents take, in a checkpoint and its successor.
+            rows = min(getattr(getattr(settings, section_name(algo)), "buffer_size", 0), budget.most_steps)
+            latents = sum(each.latent_dim for each in encoders.values()) if encoders else settings.ae.latent_dim
+            needed = _SMALL_FILES + 8 * latents * rows / settings.env.repeat
+            check_disk(folder, needed, "Training", "Free some space, or write to another disk.")
+        if settings.checks:
+            check_start(pool, seed or 0)
+        return encoders
+
+    def train(
+        self, pool: EnvPool, encoder: Encoders, settings: Settings, budget: Budget, seed: int, device: str, **more: Any
+    ) -> tuple[TrainedAgent, int]:
+        """As `train_on`, which takes the `more`."""
+        with self.output as output:
+            if self._demos:
+                write_text(output.path / DEMOS, self._note)
+            elif not self.earlier:
+                discard(output.path, DEMOS)
+            trained, count = train_on(
+                pool, encoder, output.path, settings, budget, seed, device, self._demos, self.earlier, **more
+            )
+        return replace(trained, agent=output.path, curve=output.path / CURVE), count
