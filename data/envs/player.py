@@ -18,7 +18,7 @@ from ..schema import ACHIEVED, DESIRED, INFO, RENDER, STATE, Observation, Schema
 from .actions import ActionMap, map_actions
 from .drawing import Drawing, render
 from .goal_reward import GoalReward, pack_info, unpack_info
-from .inputs import infer_schema, state_schema
+from .inputs import camera_note, infer_schema, state_schema
 from .limits import Cutoff, time_limit
 from .recipe import Recipe
 
@@ -31,6 +31,8 @@ class Description(NamedTuple):
     time_limit: int | None
     fps: float | None
     computes_reward: bool
+    # For the user, if the camera was a guess.
+    note: str | None
 
 
 class Episode(NamedTuple):
@@ -113,7 +115,6 @@ class Player:
         self._drawing = Drawing(env, recipe.draw_method) if recipe.draw_method and recipe.repeat > 1 else None
 
     def _plain_step(self, choice: NDArray[Any]) -> tuple[Any, ...]:
-        # Each step gets its own array, as some envs scale the action in place.
         return self.env.step(self._actions.nested(self._actions.to_env(choice)))
 
     def _sample_info(self) -> dict[str, Any]:
@@ -131,7 +132,9 @@ class Player:
         period = getattr(self.env.unwrapped, "dt", None)
         fps = 1 / period if isinstance(period, float) and period > 0 else self.env.metadata.get("render_fps")
         fps = self._recipe.hz if self._guard else float(fps) if fps else None
-        return Description(self._schema, self._actions, self._limit, fps, self.env.has_wrapper_attr("compute_reward"))
+        note = camera_note(self.env.observation_space, self._recipe, self._schema)
+        computes_reward = self.env.has_wrapper_attr("compute_reward")
+        return Description(self._schema, self._actions, self._limit, fps, computes_reward, note)
 
     def reset(self, seed: int | None, training: bool) -> None:
         self.training = training
@@ -216,7 +219,7 @@ class Player:
     def state(self) -> Observation:
         """The state behind a rendered frame, for probes to read from a dataset: the parts of their declared size."""
         state = {}
-        for key, value in leaves(self._raw, STATE) if self._schema.rendered else ():
+        for key, value in leaves(self._raw, STATE, self._states) if self._schema.rendered else ():
             with suppress(KeyError, ValueError):
                 if (shape := self._states[key].shape) is not None and (part := np.asarray(value)).dtype.kind in "biuf":
                     state[key] = part.reshape(shape)

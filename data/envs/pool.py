@@ -107,7 +107,9 @@ class EnvPool:
         spec, grace = cloudpickle.dumps(gym.registry.get(self.recipe.id)), self._grace or CLOSE_SECONDS
         for _ in range(workers):
             self._workers.append(Child(serve, self.recipe, spec, blind, grace=grace, own_session=self.recipe.realtime))
-        self.schema, self.actions, self.time_limit, self.fps, self.computes_reward = self._describe()
+        self.schema, self.actions, self.time_limit, self.fps, self.computes_reward, note = self._describe()
+        if note:
+            say(note)
         self._quiet = self.time_limit is not None
         if self.recipe.realtime or blind:
             self._slots = [[{}, {}]] * workers

@@ -46,10 +46,11 @@ def test_a_nested_action_is_recorded_as_it_was_applied(tmp_path, real_time):
     assert real_time or dataset.column("action")[:, 2].tolist() == dataset.column("reward").tolist()
 
 
-def test_a_pillow_image_is_a_frame_and_a_state_may_vary_in_length(tmp_path):
+def test_a_pillow_image_is_a_frame_and_a_state_may_vary_in_length(tmp_path, capsys):
     dataset = collect(guest("Rendered", {"mode": "P"}), tmp_path)
     assert dataset.frames([0]).shape == (1, 32, 32, 3) and np.median(dataset.frames([0])) == 40
     assert np.isfinite(dataset.column("sensors/hand")).all() and "sensors/seen" not in dataset.columns
+    assert capsys.readouterr().err.count("its rendered frame is the camera") == 1
 
 
 @pytest.mark.parametrize(("placeholder", "stack", "shape"), [((2,), 1, ()), ((64, 64, 3), 1, ()), ((2,), 2, (2,))])
@@ -155,6 +156,14 @@ def test_the_time_limit_that_is_asked_for_overrules_a_factorys(asked, length):
 def test_only_an_episode_that_goes_nowhere_is_cut_off(arguments, limit, training, length, cut):
     outcome = finish(guest("Unending", arguments, max_episode_steps=limit), training)
     assert (outcome.episode.length, outcome.cut, outcome.terminated) == (length, cut, False)
+
+
+def test_an_env_that_never_ends_is_pointed_out_early(capsys):
+    with EnvPool(guest("Unending", {"pay": 1.0}), 1) as pool:
+        pool.reset(0, 0, training=True)
+        while pool.receive(0) and pool.env_steps < 1100:
+            pool.step(0, np.zeros(2))
+    assert capsys.readouterr().err.count("--max-episode-steps") == 1
 
 
 def test_breakout_is_soon_cut_off_if_the_ball_is_never_served():
