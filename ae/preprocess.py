@@ -74,7 +74,7 @@ class Prepare(nn.Module):
             values = inside + F.softsign((values - inside).clamp(-1e9, 1e9))
         if self._has_depth:
             return self._shrink_readings(images.float(), values)
-        return self._resize(torch.where(values.isfinite(), values, 0))
+        return self._resize(values.nan_to_num(0, 0, 0))
 
     def _resize(self, images: Tensor) -> Tensor:
         return self.resize(images) if self._size else images

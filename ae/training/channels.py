@@ -22,7 +22,7 @@ _SAMPLE_FRAMES = 256
 _SHADES = 32
 # Shares of a declared range: the least that values in its unit reach, that make it tight, and that make a channel grey.
 _DARKEST, _FAINTEST, _FILLED = 0.005, 0.25, 0.7
-# This many lone pixels with no reading, in each frame, are a sensor's dropouts and not objects.
+# More lone pixels with no reading in a frame are dropouts and not objects, if their number varies as by chance.
 _SPECKS = 3
 # Depth's range starts this share of its span below the nearest reading, which leaves 0 free for "no reading".
 _MARGIN = 0.1
@@ -118,10 +118,11 @@ def _lone_kind(spec: FrameSpec, values: NDArray[Any], has_gaps: bool) -> Kind:
 
 
 def _has_specks(film: NDArray[Any], spec: FrameSpec) -> bool:
-    film = film[:: max(1, len(film) // 16)]
+    film = film[:: max(1, len(film) // 32)]
     missing = ~((film > 0) & (film < spec.no_reading))
     around = sliding_window_view(np.pad(missing, ((0,), (1,), (1,))), (3, 3), (1, 2)).sum((3, 4))
-    return bool((missing & ~missing.all(0) & (around == 1)).sum() > _SPECKS * len(film))
+    counts = (missing & ~missing.all(0) & (around == 1)).sum((1, 2))
+    return bool(counts.size and _SPECKS < counts.mean() < 5 * counts.var())
 
 
 def _period(planes: list[NDArray[Any]]) -> int:

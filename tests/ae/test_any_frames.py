@@ -143,6 +143,13 @@ def test_a_smooth_grey_picture_keeps_a_black_speck(tmp_path):
     assert eye.spec.kinds == ("colour",) and np.array_equal(eye.given(frames)[:, 0], frames)
 
 
+def test_several_black_objects_of_one_pixel_are_not_dropouts(tmp_path):
+    frames, rng = np.float32(np.broadcast_to(0.4 + 0.2 * SLOPE, HAND.shape)), np.random.default_rng(0)
+    for frame in frames:
+        frame.flat[rng.choice(frame.size, 6, replace=False)] = 0
+    assert camera(tmp_path, frames, 0, 1).given(frames)[:, 0].numpy()[frames == 0].max() < 0.01
+
+
 @pytest.mark.parametrize("size", [None, (12, 12)])
 def test_a_mask_is_as_for_0_and_255(tmp_path, size):
     mask = np.uint8(RGB > 128)
