@@ -5,12 +5,11 @@ from typing import TYPE_CHECKING
 
 from ...data.checks.examine import examine
 from ...data.envs.pool import EnvPool
-from ...data.envs.recipe import refuse_given
-from ...data.errors import Fault
+from ...data.errors import Fault, LatentpilotError
 from ...data.realtime.guard import Timing
 from ...data.system.budget import Budget
 from ...data.system.files import PathLike
-from ..config.resolve import Overrides, resolve
+from ..config.resolve import CommandLine, Overrides, resolve
 
 if TYPE_CHECKING:
     from ...ae.store import Encoders
@@ -38,9 +37,11 @@ def doctor(
 ) -> Diagnosis:
     """Try `env` for a few seconds and name its faults, and those of its frames as `encoder` sees them."""
     budget = Budget()
-    refuse_given({"checks": not (settings or {}).get("checks", True)}, "doctor makes every check", "checks")
+    if isinstance(settings, CommandLine):
+        settings.refuse("doctor makes every check", "checks")
+    if encoder is None and device != "cpu":
+        raise LatentpilotError("--device would have no effect, as it is where an --encoder runs. Leave it out.")
     if encoder is None:
-        refuse_given({"--device": device != "cpu"}, "it is where an --encoder runs", "--device")
         chosen = resolve(env, config, settings)
     else:
         # Without an encoder, torch is never imported.

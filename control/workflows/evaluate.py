@@ -9,7 +9,7 @@ from typing import Any
 from ...data.envs.make import names_code
 from ...data.envs.player import Reply, success_rate
 from ...data.envs.pool import EnvPool
-from ...data.envs.recipe import TRAINING_ONLY, refuse_given
+from ...data.envs.recipe import TRAINING_ONLY
 from ...data.errors import LatentpilotError
 from ...data.realtime.guard import Timing
 from ...data.system.budget import Budget, stop_gently, stop_requested
@@ -22,7 +22,7 @@ from ..agent.image_use import ImageUse
 from ..agent.play import play
 from ..agent.store import load_agent
 from ..agent.video import check_video, film
-from ..config.resolve import Overrides, resolve
+from ..config.resolve import CommandLine, Overrides, resolve
 
 
 @dataclass(frozen=True)
@@ -67,8 +67,8 @@ def evaluate(
     """Play fresh episodes of the agent's env, or of `env`, with its own physics, reward and time limit."""
     if episodes < 1:
         raise LatentpilotError(f"Play one episode or more, not {episodes}.")
-    refuse_given(settings, "evaluation plays the env as it is", "checks", *TRAINING_ONLY)
-    refuse_given({"--force": force and video is None}, "only a --video is written", "--force")
+    if force and video is None:
+        raise LatentpilotError("--force would have no effect, as only a --video is written. Leave it out.")
     agent = agent if isinstance(agent, Agent) else load_agent(agent, device)
     stored = agent.interface.recipe
     if env is None and not stored.id:
@@ -79,9 +79,12 @@ def evaluate(
             "If you trust it, pass it with --env."
         )
     chosen = resolve(env or stored.id, config, {"preset": False, **(settings or {})}, stored)
-    if chosen.env.realtime:
-        given = {"--seed": seed, "--workers": (settings or {}).get("workers", 1) != 1}
-        refuse_given(given, "a real env is never reseeded or copied", *given)
+    if chosen.env.realtime and seed:
+        raise LatentpilotError("--seed would have no effect, as a real env is never reseeded. Leave it out.")
+    if isinstance(settings, CommandLine):
+        settings.refuse("evaluation plays the env as it is", "checks", *TRAINING_ONLY)
+        if chosen.env.realtime and chosen.workers != 1:
+            settings.refuse("a real env is never copied", "workers")
     if video is not None:
         check_video(Path(video), force)
     with EnvPool(chosen.env, min(episodes, chosen.workers or default_workers())) as pool:

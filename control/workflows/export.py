@@ -15,7 +15,7 @@ from ...data.checks.trial import Moment, wander
 from ...data.dataset.reader import Dataset
 from ...data.envs.make import names_code
 from ...data.envs.pool import EnvPool, env_seeds
-from ...data.envs.recipe import TRAINING_ONLY, Recipe, refuse_given
+from ...data.envs.recipe import TRAINING_ONLY, Recipe
 from ...data.errors import LatentpilotError, import_extra
 from ...data.importers.opening import open_frames
 from ...data.schema import IMAGE, Schema
@@ -23,7 +23,7 @@ from ...data.system.budget import Budget
 from ...data.system.files import PathLike, atomic, check_file_free, locked
 from ..agent.agent import Agent
 from ..agent.store import load_agent
-from ..config.resolve import Overrides, resolve
+from ..config.resolve import CommandLine, Overrides, resolve
 from ..exporting.chain import AgentStep, EncoderStep
 from ..exporting.graph import build
 from ..exporting.metadata import describe
@@ -31,6 +31,7 @@ from ..exporting.parity import Parity, check_agent, check_encoders
 from ..exporting.samples import SAMPLES, match_cameras, played, recorded
 
 Source = Dataset | EnvPool
+_NO_ENV = "--dataset without --env plays no env"
 
 
 @dataclass(frozen=True)
@@ -72,14 +73,16 @@ def export(
     name = "The agent" if isinstance(agent, Agent) else agent.name if isinstance(agent, Encoder) else str(agent)
     stored = subject.interface.recipe if isinstance(subject, Agent) else next(iter(subject.values())).info.recipe
     env = env or (None if dataset else _stored_env(stored, name))
-    given = {"--hz": hz, "--seed": seed, "--config": config, **(settings or {})}
-    refuse_given(given, "the check plays the env as it is", "checks", *TRAINING_ONLY)
-    if isinstance(subject, Agent):
-        refuse_given(given, "the file acts as the agent learned to", "env.repeat", "env.max_change")
-    else:
-        refuse_given(given, "an encoder alone has no control rate", "--hz")
-    if env is None:
-        refuse_given(given, "no env is played with --dataset alone", "--seed", "--config", *settings or ())
+    if hz and not isinstance(subject, Agent):
+        raise LatentpilotError("--hz would have no effect, as an encoder alone has no control rate. Leave it out.")
+    if env is None and (seed or config):
+        raise LatentpilotError(f"{'--seed' if seed else '--config'} would have no effect, as {_NO_ENV}. Leave it out.")
+    if isinstance(settings, CommandLine):
+        settings.refuse("the check plays one env, as it is", "workers", "checks", *TRAINING_ONLY)
+        if isinstance(subject, Agent):
+            settings.refuse("the file acts as the agent learned to", "env.repeat", "env.max_change")
+        if env is None:
+            settings.refuse(_NO_ENV, "env", "preset")
     check_file_free(out, force)
     with ExitStack() as stack:
         stack.enter_context(locked(out))

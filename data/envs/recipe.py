@@ -1,9 +1,7 @@
 """An env and the way that it is played, as data."""
 
-from collections.abc import Mapping
 from typing import Any, Literal
 
-from ..errors import LatentpilotError
 from ..spec import Layout
 from ..system.stored import Count, Natural, NonNegative, Positive, Record
 
@@ -59,20 +57,3 @@ class Recipe(Record, frozen=True):
     # How long an action stays in force without a successor, and how long a picture may stay the same (0: for ever).
     stall_seconds: Positive | None = None
     frozen_seconds: NonNegative = 1.0
-
-
-def refuse_given(given: Mapping[str, Any] | None, why: str, *names: str) -> None:
-    """Refuse these settings or options, if the user gave them a value that asks for something."""
-    if name := next((name for name in names if (given or {}).get(name)), None):
-        raise LatentpilotError(f"{name} would have no effect, as {why}. Leave it out.")
-
-
-def refuse_inapplicable(recipe: Recipe, given: Mapping[str, Any] | None) -> None:
-    """A preset or a stored recipe may hold settings that the rest rules out, but the user's own must apply."""
-    real = "env.hz", "env.neutral", "env.home", "env.max_change", "env.stall_seconds", "env.frozen_seconds"
-    if not recipe.realtime:
-        refuse_given(given, "it is for real time, which --realtime turns on", *real)
-    if recipe.neutral != "hold":
-        refuse_given(given, "it is for --neutral hold", "env.home")
-    if recipe.repeat == 1:
-        refuse_given(given, "with env.repeat=1 every frame is seen", "env.draw_method")

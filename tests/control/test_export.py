@@ -191,18 +191,17 @@ def test_an_evaluation_names_what_was_played_and_scores_a_stalled_episode(tmp_pa
 
 def test_an_option_that_would_do_nothing_is_refused(exported, tmp_path):
     agent, frames, out = exported[0] / "agent", exported[0] / "frames", tmp_path / "a.onnx"
-    real = {"env.realtime": True, "env.hz": 20, "env.neutral": [0, 0]}
-    for name, call in {
-        "env.cut": lambda: control.evaluate(agent, settings={"env.cut": 5}),
-        "--force": lambda: control.evaluate(agent, force=True),
-        "--seed": lambda: control.evaluate(agent, seed=3, settings=real),
-        "env.repeat": lambda: control.export(agent, out, settings={"env.repeat": 2}),
-        "env.args.size": lambda: control.export(agent, out, dataset=frames, settings={"env.args.size": 9}),
-        "--hz": lambda: control.export(agent / "encoder.safetensors", out, dataset=frames, hz=5),
-        "--device": lambda: control.doctor("latentpilot/Reach-v0", device="cuda"),
+    for name, line in {
+        "--set env.cut": f"evaluate {agent} --set env.cut=5",
+        "--force": f"evaluate {agent} --force",
+        "--seed": f"evaluate {agent} --seed 3 --hz 20 --neutral 0,0",
+        "--set env.repeat": f"export {agent} --out {out} --set env.repeat=2",
+        "--set workers": f"export {agent} --out {out} --set workers=2",
+        "--env-arg": f"export {agent} --out {out} --dataset {frames} --env-arg size=9",
+        "--hz": f"export {agent}/encoder.safetensors --out {out} --dataset {frames} --hz 5",
+        "--device": "doctor latentpilot/Reach-v0 --device cuda",
     }.items():
-        with pytest.raises(LatentpilotError, match=f"^{name} would have no effect"):
-            call()
+        assert f"error: {name} would have no effect" in CliRunner().invoke(app, line.split()).stderr
 
 
 def test_only_our_own_file_is_replaced(exported, tmp_path):
