@@ -1,7 +1,7 @@
-"""An episode that is stored as named arrays with one row a step, as in npz, Minari and robomimic."""
+"""Episodes that are stored as named arrays with one row a step, as most formats have them."""
 
 import math
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,24 +10,45 @@ from numpy.typing import ArrayLike, NDArray
 
 from ..dataset.shard import check_frame_size
 from ..errors import LatentpilotError
-from ..spec import Layout, infer_spec
-from .recording import Moment, Picture, lost
+from ..schema import IMAGE
+from ..spec import MIN_SIDE, Layout, infer_spec
+from .columns import SENSOR, Columns, interpret, role_of
+from .decoding import TooLarge, decode_image
+from .recording import Decode, Entry, Moment, Notes, Picture, Skipped, lost
 
 MAX_COLUMN_BYTES = 512 << 20
+_BLOCK_BYTES = 4 << 20
+# The axes and types of arrays whose rows may be image files: of any length, or padded to one.
+_ENCODED = ((1, "O"), (1, "S"), (2, "B"))
+_SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG")
+# No JPEG or PNG file is shorter.
+_SMALLEST_FILE = 67
 
-Decode = Callable[[], NDArray[Any] | None]
+# NumPy's, h5py's or the like: it has `shape`, `dtype`, perhaps `chunks`, and gives rows or an OSError.
+Array = Any
 
 
 class Camera(NamedTuple):
-    """`frames` gives a `Picture.decode` for each of `length` frames."""
-
     length: int
-    layout: Layout
-    frames: Iterator[Decode]
+    pictures: Iterator[Picture]
 
 
 def is_numeric(dtype: np.dtype[Any]) -> bool:
     return dtype.kind in "biuf"
+
+
+def from_arrow(values: Any) -> NDArray[Any]:
+    """An Arrow column as (rows, ...). Nulls become NaN, and what is not numbers in equal lists stays objects."""
+    values = getattr(values, "storage", values)
+    shape = [len(values)]
+    while hasattr(values, "value_lengths"):
+        lengths = np.asarray(values.value_lengths())
+        if not len(lengths) or (lengths != lengths[0]).any():
+            return np.full(shape[0], None)
+        shape.append(int(lengths[0]))
+        values = values.flatten()
+    # A copy, so that a row which is kept does not keep its whole batch of images alive.
+    return values.to_numpy(zero_copy_only=False).reshape(shape).copy()
 
 
 def frame_layout(name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Layout | None:
@@ -45,55 +66,123 @@ def frame_layout(name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Lay
     return spec.layout
 
 
+def check_column(name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
+    """Frames are streamed, but other arrays are read whole."""
+    if math.prod(shape) * dtype.itemsize > MAX_COLUMN_BYTES:
+        raise LatentpilotError(
+            f"{name} is {dtype} {shape}, over the limit of {MAX_COLUMN_BYTES >> 20} MiB for what is read at once. "
+            "Split it, or leave that array out."
+        )
+
+
 def held(frame: NDArray[Any]) -> Decode:
     return partial(np.asarray, frame, np.uint8 if frame.dtype == bool else frame.dtype.newbyteorder("="))
 
 
-def check_column(name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
-    """Frames are streamed, but an episode's other arrays are read whole."""
-    if math.prod(shape) * dtype.itemsize > MAX_COLUMN_BYTES:
-        raise LatentpilotError(
-            f"{name} is {dtype} {shape}: not frames, and over the limit of {MAX_COLUMN_BYTES >> 20} MiB for one "
-            "episode's readings. Split the episode, or leave that array out."
-        )
+def _rows(array: Array) -> Iterator[Any]:
+    """None for each row that is damaged. A whole chunk is read at once, as it is unpacked whole."""
+    length, row_bytes = array.shape[0], max(1, math.prod(array.shape[1:]) * array.dtype.itemsize)
+    chunks = getattr(array, "chunks", None)
+    block = max(1, min(chunks[0], MAX_COLUMN_BYTES // row_bytes) if chunks else _BLOCK_BYTES // row_bytes)
+    for start in range(0, length, block):
+        try:
+            yield from array[start : start + block]
+        except OSError:
+            yield from [None] * min(block, length - start)
 
 
-def joined(parts: Mapping[str, NDArray[Any]]) -> NDArray[Any]:
-    """An action that comes in named parts, as one vector a step."""
-    if len(parts) == 1:
-        return next(iter(parts.values()))
-    return np.concatenate([part.reshape(len(part), math.prod(part.shape[1:])) for part in parts.values()], axis=1)
+def _file(row: Any) -> bytes:
+    """The row's bytes, if they are an image file."""
+    if isinstance(row, np.ndarray) and row.dtype == np.uint8:
+        row = row.tobytes()
+    return bytes(row) if isinstance(row, bytes) and len(row) >= _SMALLEST_FILE and row.startswith(_SIGNATURES) else b""
 
 
-def no_frames(name: str, advice: str) -> LatentpilotError:
-    return LatentpilotError(f"{name} holds no images. {advice}")
+def _encoded_sample(array: Array) -> tuple[int, ...] | None:
+    """The shape of the images, if the rows are image files."""
+    for file in filter(None, map(_file, _rows(array))):
+        try:
+            if (frame := decode_image(file)) is not None:
+                return frame.shape
+        except TooLarge:
+            # The import refuses it by name when it gets there.
+            return MIN_SIDE, MIN_SIDE
+    return None
+
+
+def _camera(name: str, array: Array, layout: Layout | None) -> Camera:
+    """Without a layout, the rows are image files."""
+    decodes = (
+        lost if row is None else held(row) if layout else partial(decode_image, _file(row)) for row in _rows(array)
+    )
+    pictures = (Picture(f"{name}[{step}]", decode, layout or "HWC") for step, decode in enumerate(decodes))
+    return Camera(array.shape[0], pictures)
+
+
+def sort_arrays(name: str, arrays: Mapping[str, Array], note: Notes) -> tuple[dict[str, Camera], dict[str, Array]]:
+    """The cameras, and the other arrays of numbers. Neither is read yet."""
+    cameras, others = {}, {}
+    for key, array in arrays.items():
+        label, dtype = key.removeprefix(SENSOR), array.dtype
+        shape = _encoded_sample(array) if (len(array.shape), dtype.char) in _ENCODED else None
+        if key.startswith("next_") and not role_of(key):
+            note(f'"{key}" is left out, as it repeats the row that follows.')
+        elif not role_of(key) and (layout := frame_layout(f"{name} {label}", array.shape, dtype)):
+            cameras[label] = _camera(f"{name} {label}", array, layout)
+        elif shape and min(shape[:2]) >= MIN_SIDE:
+            cameras[label] = _camera(f"{name} {label}", array, None)
+        elif shape:
+            note(
+                f'"{label}" is too small for a camera, but was saved as images. Its numbers are as close as they kept.'
+            )
+            frames = (decode_image(_file(row)) for row in _rows(array))
+            others[key] = np.array([np.squeeze(np.full(shape, np.nan) if each is None else each) for each in frames])
+        elif array.shape and is_numeric(dtype):
+            others[key] = array
+        else:
+            note(f'"{label}" is left out, as it is not numbers with a row for each frame.')
+    return cameras, others
+
+
+def lone(cameras: dict[str, Any]) -> dict[str, Any]:
+    """A format that does not name its cameras has one called "image"."""
+    return {IMAGE: next(iter(cameras.values()))} if len(cameras) == 1 else cameras
+
+
+def no_frames(name: str, advice: str = "Save them as an array (steps, height, width, channels).") -> Skipped:
+    return Skipped(name, f"It holds no images. {advice}")
 
 
 def moments(
-    name: str, cameras: Mapping[str, Camera], columns: Mapping[str, NDArray[Any]], parts: NDArray[Any] | None = None
-) -> Iterator[Moment]:
-    """`columns` have the dataset's names, and a row for each frame or for each but the last.
+    name: str,
+    cameras: Mapping[str, Camera],
+    arrays: Mapping[str, Array],
+    note: Notes,
+    episodes: ArrayLike | None = None,
+    longest: int = 0,
+) -> Iterator[Entry]:
+    """Pair frames with rows: there is one for each frame, or for each but the last.
 
-    `parts` numbers each frame's episode, if there are several.
+    `episodes` is each frame's, or one number for all, where the format has them. See `interpret` for the rest.
     """
-    length, columns = max(camera.length for camera in cameras.values()), dict(columns)
-    for key, rows in [*((k, c.length) for k, c in cameras.items()), *((k, len(c)) for k, c in columns.items())]:
-        if rows not in (length, length - 1):
+    if not (length := max((camera.length for camera in cameras.values()), default=0)):
+        yield no_frames(name)
+        return
+    read: Columns = {}
+    for key, rows in [*((k, c.length) for k, c in cameras.items()), *((k, a.shape[0]) for k, a in arrays.items())]:
+        if rows in (length, length - 1):
+            if key in arrays:
+                check_column(f"{name} {key}", arrays[key].shape, arrays[key].dtype)
+                read[key] = arrays[key][()]
+        elif key in cameras or role_of(key) or (rows and key.startswith(SENSOR)):
             raise LatentpilotError(
                 f'{name} has {length:,} frames, but {rows:,} rows of "{key}", so they cannot be paired. Correct it.'
             )
-    for key in ("reward", "terminal"):
-        if key in columns and columns[key].size == len(columns[key]):
-            columns[key] = columns[key].reshape(-1)
-    if "terminal" in columns:
-        ends = np.asarray(columns["terminal"].any(tuple(range(1, columns["terminal"].ndim))), bool)
-        # Where the frame after the last action was kept, it is that frame which ends the episode.
-        columns["terminal"] = np.concatenate([np.zeros(length - len(ends), bool), ends])
-    for step in range(length):
-        episode: Hashable = name if parts is None else (name, int(parts[step]))
-        pictures = {
-            key: Picture(f"{name} {key}[{step}]", next(camera.frames, lost), camera.layout)
-            for key, camera in cameras.items()
-        }
+        else:
+            note(f'"{key.removeprefix(SENSOR)}" is left out, as it is not numbers with a row for each frame.')
+    declared = None if episodes is None else np.broadcast_to(episodes, length)
+    columns, numbers = interpret(read, length, note, declared, longest)
+    for step, episode in enumerate(numbers.tolist()):
+        pictures = {k: next(c.pictures, None) or Picture(f"{name} {k}[{step}]", lost) for k, c in cameras.items()}
         values: dict[str, ArrayLike] = {key: column[step] for key, column in columns.items() if step < len(column)}
-        yield Moment(episode, pictures, values)
+        yield Moment((name, episode), pictures, values)

@@ -1,18 +1,23 @@
 """Cuts a recording into shards and gets their frames written, on as many cores as pays."""
 
 import itertools
+import os
+import pickle
+import subprocess
+import sys
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import closing, suppress
 from pathlib import Path
-from typing import NamedTuple
+from queue import SimpleQueue
+from typing import IO, NamedTuple, cast
 
+from ..errors import LatentpilotError
 from ..system.budget import stop_requested
 from ..system.resources import usable_cores
-from .filling import Filled, fill
-from .recording import Entry, Moment, Recording, Skipped
-from .uniform import Frames, Uniform
-from .workers import Workers
+from .decoding import Filled, Frames, Uniform, fill, serve
+from .recording import Entry, Moment, Pictures, Recording, Skipped
 
 SHARD_ROWS = 5000
 # In decoded bytes. Below the first, an import is over before processes would have started.
@@ -52,8 +57,9 @@ def _shard_sizes(length: int, frame_bytes: int, cores: int) -> Iterator[int]:
         length -= count
 
 
-def _bare(entry: Entry) -> Entry:
-    return entry if isinstance(entry, Skipped) else Moment(entry.episode, {}, entry.values)
+def _apart(entry: Entry) -> tuple[Entry, Pictures | Skipped]:
+    """What is kept of an entry, and what `Uniform.load` takes."""
+    return (entry, entry) if isinstance(entry, Skipped) else (Moment(entry.episode, {}, entry.values), entry.pictures)
 
 
 def _in_processes(
@@ -61,12 +67,11 @@ def _in_processes(
 ) -> Drafts:
     entries = iter(recording.entries)
     pending: deque[tuple[Path, list[Entry], Future[Filled]]] = deque()
-    with Workers(cores) as workers:
+    with closing(_Workers(cores)) as workers:
         while not stop_requested():
             if len(pending) <= cores + 1 and (batch := list(itertools.islice(entries, next(sizes)))):
-                path = next(paths)
-                future = workers.fill(path, uniform, [each.pictures for each in batch if isinstance(each, Moment)])
-                pending.append((path, list(map(_bare, batch)), future))
+                path, (bare, pictures) = next(paths), zip(*map(_apart, batch), strict=True)
+                pending.append((path, list(bare), workers.fill(path, uniform, pictures)))
             elif not pending:
                 break
             elif wait([pending[0][2]], 0.1).done:
@@ -82,8 +87,7 @@ def _in_threads(
     count = min(256, max(1, _READ_AHEAD // uniform.source_bytes))
 
     def read() -> list[tuple[Entry, Frames | Skipped]]:
-        batch = itertools.islice(entries, count)
-        return [(_bare(each), uniform.load(each.pictures) if isinstance(each, Moment) else each) for each in batch]
+        return [(bare, uniform.load(pictures)) for bare, pictures in map(_apart, itertools.islice(entries, count))]
 
     def ahead(reader: ThreadPoolExecutor) -> Iterator[tuple[Entry, Frames | Skipped]]:
         future = reader.submit(read)
@@ -97,8 +101,7 @@ def _in_threads(
     def noting(loaded: Iterator[tuple[Entry, Frames | Skipped]], seen: list[Entry]) -> Iterator[Frames | Skipped]:
         for entry, frames in loaded:
             seen.append(entry)
-            if isinstance(entry, Moment):
-                yield frames
+            yield frames
 
     with ThreadPoolExecutor(1) as reader:
         loaded = ahead(reader)
@@ -106,3 +109,56 @@ def _in_threads(
             path, rows, seen = next(paths), next(sizes), []
             shard = itertools.chain([first], itertools.islice(loaded, rows - 1))
             yield Drafted(path, seen, fill(path, uniform.cameras, noting(shard, seen), rows))
+
+
+class _Workers:
+    """Plain child processes: they rerun no script or notebook, use no shared memory, and never see Ctrl-C."""
+
+    def __init__(self, count: int) -> None:
+        command = [sys.executable, "-P", "-W", "ignore", "-c", f"from {serve.__module__} import serve; serve()"]
+        env = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "OPENBLAS_NUM_THREADS": "1"}
+        self._processes = [
+            subprocess.Popen(
+                command,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                env=env,
+                process_group=0 if os.name == "posix" else None,
+                creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
+            )
+            for _ in range(count)
+        ]
+        self._idle: SimpleQueue[subprocess.Popen[bytes]] = SimpleQueue()
+        for process in self._processes:
+            self._idle.put(process)
+        self._threads = ThreadPoolExecutor(count)
+
+    def fill(self, path: Path, uniform: Uniform, moments: tuple[Pictures | Skipped, ...]) -> Future[Filled]:
+        return self._threads.submit(self._ask, pickle.dumps((path, uniform, moments)))
+
+    def _ask(self, job: bytes) -> Filled:
+        process = self._idle.get()
+        try:
+            jobs, replies = cast(IO[bytes], process.stdin), cast(IO[bytes], process.stdout)
+            jobs.write(job)
+            jobs.flush()
+            reply = pickle.load(replies)
+        except (OSError, EOFError, pickle.UnpicklingError) as error:
+            process.kill()
+            raise LatentpilotError(
+                f"a decoding process ended with code {process.wait()}. Check that there is free memory, and try again."
+            ) from error
+        finally:
+            self._idle.put(process)
+        if isinstance(reply, Exception):
+            raise reply
+        return reply
+
+    def close(self) -> None:
+        for process in self._processes:
+            process.kill()
+        self._threads.shutdown(cancel_futures=True)
+        for process in self._processes:
+            with suppress(OSError):
+                process.__exit__(None, None, None)
+            process.wait()

@@ -1,7 +1,11 @@
-"""Episodes that are groups of an HDF5 file."""
+"""HDF5 files.
+
+robomimic's hold data/demo_N/{obs/KEY, actions, rewards, dones}. ALOHA's are one episode each, with
+observations/images/CAMERA, observations/qpos and action.
+"""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,83 +14,113 @@ import h5py
 from numpy.typing import NDArray
 
 from ..errors import LatentpilotError
-from .arrays import Camera, Decode, check_column, frame_layout, held, is_numeric
-from .listing import MAX_DEPTH, natural
-from .pixels import decode_image
-from .recording import Entry, Skipped, lost
+from ..schema import IMAGE
+from .arrays import Array, Camera, moments, no_frames, sort_arrays
+from .columns import SENSOR, role_of
+from .listing import MAX_DEPTH, Listing, in_order
+from .recording import Decode, Entry, Notes, Recording, Skipped, some
 
+ENDINGS = (".hdf5", ".h5")
 DAMAGE = (OSError, KeyError, ValueError, TypeError, RuntimeError)
-_JPEG = b"\xff\xd8\xff"
-# HDF5 unpacks a chunk again for each row that is read from it, unless the chunks of one frame fit in its cache.
-_CACHE: dict[str, Any] = {"rdcc_nbytes": 64 << 20, "rdcc_nslots": 10007}
-
-ReadEpisode = Callable[[h5py.Group, str], Iterator[Entry]]
+_OBSERVATIONS = ("obs", "observations")
+_RENDER = "Render them first, with robomimic's dataset_states_to_obs.py --camera_names."
 
 
-@contextmanager
-def opened(path: Path, name: str) -> Iterator[h5py.File]:
+def read_hdf5(listing: Listing) -> Recording | None:
+    if not (paths := listing.ending_in(ENDINGS)):
+        return None
+    lengths = list(map(_length, paths))
+    read = partial(_file, note=listing.note, longest=max(lengths))
+    return Recording(sum(lengths), (entry for path in paths for entry in entries(listing, path, read)), paths)
+
+
+def _length(path: Path) -> int:
+    with suppress(*DAMAGE), h5py.File(path, "r", locking=False) as file:
+        contents: Any = file
+        if isinstance(file.get("data"), h5py.Group):
+            return int(contents["data"].attrs.get("total", 0))
+        return max((len(contents[key]) for key in file if role_of(str(key)) == "action"), default=0)
+    return 0
+
+
+def entries(listing: Listing, path: Path, read: Callable[[Any, str], Iterator[Entry]]) -> Iterator[Entry]:
+    name = listing.name(path)
     try:
-        with h5py.File(path, "r", locking=False, **_CACHE) as file:
-            yield file
+        with h5py.File(path, "r", locking=False) as file:
+            yield from read(file, name)
     except DAMAGE as error:
-        raise LatentpilotError(f"{name} is damaged, or is not HDF5 ({error}). Copy it again.") from error
+        yield Skipped(name, f"It is damaged, or is not HDF5 ({error}). Copy it again.")
 
 
-def episodes(path: Path, name: str, parent: str, prefix: str, read: ReadEpisode) -> Iterator[Entry]:
-    """Read the groups in `parent` whose names have this prefix, by number. One that is damaged is skipped."""
-    with opened(path, name) as file:
-        groups: Any = file[parent]
-        for key in sorted((key for key in groups if key.startswith(prefix)), key=natural):
-            try:
-                yield from read(groups[key], f"{name} {key}")
-            except DAMAGE:
-                yield Skipped(f"{name} {key}")
+def _file(file: Any, name: str, note: Notes, longest: int) -> Iterator[Entry]:
+    if isinstance(file.get("data"), h5py.Group) and any(key.startswith("demo") for key in file["data"]):
+        yield from episodes(file["data"], name, "demo", note, _RENDER)
+    elif any(key in _OBSERVATIONS or role_of(key) for key in file):
+        # The images say themselves where they end.
+        arrays = _arrays(file, [key for key in file if not key.endswith("compress_len")])
+        named = {key.replace(f"{SENSOR}images/", SENSOR): array for key, array in arrays.items()}
+        cameras, others = sort_arrays(name, named, note)
+        for key, camera in cameras.items():
+            if len(getattr(arrays.get(f"{SENSOR}images/{key}"), "shape", "raw")) < 3:
+                note("ALOHA compresses RGB frames as if they were OpenCV's BGR, so red and blue are swapped back.")
+                swapped = (each._replace(decode=partial(_swapped, each.decode)) for each in camera.pictures)
+                cameras[key] = Camera(camera.length, swapped)
+        yield from moments(name, cameras, others, note, longest=longest)
+    else:
+        layouts = "no data/demo_N groups as robomimic's files do, nor observations as ALOHA's do"
+        yield Skipped(name, f"It has {layouts}. For Minari, give the dataset's folder.")
 
 
-def leaves(item: Any, bare: str, prefix: str = "") -> dict[str, h5py.Dataset]:
-    """The arrays in a group, by flat key. An array that stands alone is named `bare`."""
-    if isinstance(item, h5py.Dataset):
-        return {prefix or bare: item} if item.shape else {}
-    if prefix.count("/") >= MAX_DEPTH:
-        raise LatentpilotError(f"its groups nest more than {MAX_DEPTH} deep at {item.name}. Flatten them.")
-    found = {}
-    for key in sorted(item, key=natural):
-        # Minari stores a tuple as _index_0, _index_1 and so on.
-        found |= leaves(item[key], bare, f"{prefix}/{key.removeprefix('_index_')}".lstrip("/"))
-    return found
+def _swapped(decode: Decode) -> NDArray[Any] | None:
+    return None if (frame := decode()) is None else frame[..., ::-1]
 
 
-def column(array: Any, name: str) -> NDArray[Any]:
-    if not isinstance(array, h5py.Dataset) or not array.shape or not is_numeric(array.dtype):
-        raise ValueError(f"{name} is not an array of numbers")
-    check_column(f"{name} {array.name}", array.shape, array.dtype)
-    return array[()]
-
-
-def observations(item: Any, bare: str, name: str) -> tuple[dict[str, Camera], dict[str, NDArray[Any]]]:
-    """Sort a group's arrays into cameras and sensors' columns. Text is left out."""
-    cameras, sensors = {}, {}
-    for key, array in leaves(item, bare).items():
-        if _holds_jpegs(array):
-            cameras[key] = Camera(len(array), "HWC", _rows(array, lambda row: partial(decode_image, row.tobytes())))
-        elif layout := frame_layout(f"{name} {key}", array.shape, array.dtype):
-            cameras[key] = Camera(len(array), layout, _rows(array, held))
-        elif is_numeric(array.dtype):
-            sensors[f"sensors/{key}"] = column(array, name)
-    return cameras, sensors
-
-
-def _holds_jpegs(array: h5py.Dataset) -> bool:
-    """As rows of any length, or as a plain table if all happen to be equally long."""
-    if array.ndim == 1:
-        return h5py.check_vlen_dtype(array.dtype) == "uint8"
-    return array.ndim == 2 and array.dtype == "uint8" and len(array) > 0 and array[0, :3].tobytes() == _JPEG
-
-
-def _rows(array: h5py.Dataset, decoder: Callable[[NDArray[Any]], Decode]) -> Iterator[Decode]:
-    for index in range(len(array)):
+def episodes(groups: Any, name: str, prefix: str, note: Notes, advice: str) -> Iterator[Entry]:
+    """Read the groups whose names have this prefix, by number. `advice` is for one that has no images."""
+    if others := [key for key in groups if not key.startswith(prefix)]:
+        note(f"Left out of {name}, as not named {prefix}: {some(others)}.")
+    for key in in_order(key for key in groups if key.startswith(prefix)):
         try:
-            decode = decoder(array[index])
-        except OSError:
-            decode = lost
-        yield decode
+            yield from _episode(groups[key], f"{name} {key}", note, advice)
+        except DAMAGE:
+            yield Skipped(f"{name} {key}")
+
+
+def _episode(group: Any, name: str, note: Notes, advice: str) -> Iterator[Entry]:
+    arrays = _arrays(group, kept_of(list(group), note))
+    cameras, others = sort_arrays(name, arrays, note)
+    if "num_samples" in group.attrs and (rows := len(others.get("actions", ()))) not in (0, group.attrs["num_samples"]):
+        raise LatentpilotError(
+            f"{name} has {rows:,} actions, but num_samples {group.attrs['num_samples']}. Correct it."
+        )
+    return moments(name, cameras, others, note, 0) if cameras else iter([no_frames(name, advice)])
+
+
+def kept_of(keys: list[str], note: Notes) -> list[str]:
+    """Of an episode's parts, the observations and those with a role. The rest repeat them, or are a simulator's."""
+    kept = [key for key in keys if key in _OBSERVATIONS or role_of(key)]
+    if others := [key for key in keys if key not in kept]:
+        note(f"Left out of each episode: {', '.join(others)}.")
+    # Beside Minari's terminations, its truncations say nothing more.
+    return [key for key in kept if key != "truncations" or "terminations" not in kept]
+
+
+def _arrays(group: Any, keys: list[str]) -> dict[str, Array]:
+    return dict(leaf for key in keys for leaf in _leaves(group[key], key))
+
+
+def flat_key(path: str) -> str:
+    """What an array at this path within an episode is called."""
+    top, _, rest = path.partition("/")
+    return SENSOR + (rest or IMAGE) if top in _OBSERVATIONS else path
+
+
+def _leaves(item: Any, path: str) -> Iterator[tuple[str, Array]]:
+    if path.count("/") > MAX_DEPTH:
+        raise LatentpilotError(f"its groups nest more than {MAX_DEPTH} deep at {item.name}. Flatten them.")
+    if isinstance(item, h5py.Group):
+        for key in in_order(map(str, item)):
+            # Minari stores a tuple as _index_0, _index_1 and so on.
+            yield from _leaves(item[key], f"{path}/{key.removeprefix('_index_')}")
+    elif item.shape is not None:
+        yield flat_key(path), item

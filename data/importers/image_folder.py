@@ -1,85 +1,214 @@
-"""Folders of image files. Each folder is an episode, and NAME.CAMERA.png files side by side are cameras."""
+"""Folders of image files, perhaps with a table of their actions and sensors.
 
+Each folder is an episode, and NAME.CAMERA.png files side by side are cameras. A table that names images says more.
+"""
+
+import itertools
 import os
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
 
+import numpy as np
+
+from ..errors import LatentpilotError
 from ..schema import IMAGE
-from .listing import Listing, has_ending
-from .pixels import ENDINGS, decode_image, image_kind
-from .recording import Moment, Picture, Recording, Skipped
+from . import table as tables
+from .arrays import Camera, lone, moments
+from .columns import Columns, plain, role_of
+from .decoding import decode_image, image_kind
+from .listing import Listing, in_order
+from .recording import Entry, Moment, Picture, Recording, Skipped, lost, some
+from .table import Table, is_image, number
 
-_LABELLED = re.compile(r"(.+)\.([^\W\d][\w-]*)")
+_VIEW = r"(?P<camera>cent(?:er|re)|left|right|front|rear|top|side|wrist|rgb|colou?r|depth|cam(?:era)?\d)"
+_LABELLED = [
+    re.compile(pattern, re.IGNORECASE)
+    for pattern in (r"(?P<at>.+)\.(?P<camera>[^\W\d][\w-]*)", rf"(?P<at>.+)[_-]{_VIEW}", rf"{_VIEW}[_-](?P<at>.+)")
+]
+_ANY_LABEL = re.compile(rf"\.[^\W\d][\w-]*\.|{_VIEW}", re.IGNORECASE)
+_CLOCK = re.compile(r"t|time(stamp)?(_\w+)?|step|frame(_?(id|index|idx|number))?")
+_KEY = re.compile(rf"{_CLOCK.pattern}|id|index|(ima?ge?|file)?_?(name|id)?")
 
-Episodes = dict[Path, list[str]]
+# Each folder's images, by what goes before their names.
+Folders = dict[str, list[str]]
+# One moment's files by camera, as `Listing.name` gives them.
+Files = dict[str, str]
 
 
 def read_image_folder(listing: Listing) -> Recording | None:
-    episodes = {
-        folder: images
-        for folder, files in listing.folders.items()
-        if (images := [file for file in files if has_ending(file, ENDINGS)])
-    }
-    if not episodes:
+    folders = {listing.prefix(folder): list(filter(is_image, files)) for folder, files in listing.folders.items()}
+    if not (folders := {prefix: files for prefix, files in folders.items() if files}):
         return None
-    cameras = _cameras(episodes)
-    length = sum(map(len, episodes.values())) // len(cameras)
-    return Recording(length, _entries(listing, episodes, cameras), portable=True)
+    length = sum(map(len, folders.values()))
+    logs: dict[Path, tuple[Table, list[Files]]] = {}
+    named: set[str] = set()
+    paths = listing.ending_in(tables.ENDINGS)
+    # A table that is named like an image belongs to that one frame, as a lidar's scan does.
+    stems = {file.rpartition(".")[0] for files in folders.values() for file in files} if paths else ()
+    for path in (path for path in paths if path.stem not in stems):
+        rows = _pair(listing, path, table, folders) if (table := tables.read_table(listing, path)) else []
+        # A second table of the same images would give them twice.
+        if table and rows and named.isdisjoint(files := {file for row in rows for file in row.values() if file}):
+            logs[path] = table, rows
+            named |= files
+    cameras = list(next(iter(logs.values()))[1][0]) if logs else _cameras(listing, folders)
+    # A folder that no table speaks of is still an episode, if it can have the same cameras.
+    rest = {prefix: files for prefix, files in folders.items() if not any(prefix + file in named for file in files)}
+    if logs and rest and set(_cameras(listing, rest)) != set(cameras):
+        rest = {}
+    if left := [p + file for p, files in folders.items() if p not in rest for file in files if p + file not in named]:
+        listing.note(f"Images that no table lists are left out: {some(left)}.")
+    entries = _entries(listing, logs.values(), rest, cameras)
+    return Recording((length - len(left)) // len(cameras), entries, list(logs), portable=True)
 
 
 def _split(file: str) -> tuple[str, str]:
     """A file's moment and camera: "7.depth.png" gives ("7", "depth"), and "7.25.png" gives ("7.25", IMAGE)."""
     stem = file.rpartition(".")[0]
-    return (match[1], match[2]) if (match := _LABELLED.fullmatch(stem)) else (stem, IMAGE)
+    match = next(filter(None, (pattern.fullmatch(stem) for pattern in _LABELLED)), None)
+    return (match["at"], match["camera"]) if match else (stem, IMAGE)
 
 
-def _cameras(episodes: Episodes) -> list[str]:
-    """A label is a camera if most moments have it, so that other dots in names are not mistaken for one."""
-    if not any(file.count(".") > 1 for files in episodes.values() for file in files):
+def _cameras(listing: Listing, folders: Folders) -> list[str]:
+    """A label is a camera if most moments have it, so that other words in names are not mistaken for one."""
+    if not any(_ANY_LABEL.search("/".join(files)) for files in folders.values()):
         return [IMAGE]
-    labels = Counter(label for files in episodes.values() for _, label in set(map(_split, files)))
-    moments = sum(len({_split(file)[0] for file in files}) for files in episodes.values())
-    cameras = [label for label, count in labels.items() if 2 * count > moments]
-    return cameras if len(cameras) > 1 else [IMAGE]
+    labels = Counter(label for files in folders.values() for _, label in dict.fromkeys(map(_split, files)))
+    moments = sum(len({_split(file)[0] for file in files}) for files in folders.values())
+    if len(cameras := [label for label, count in labels.items() if 2 * count > moments]) < 2:
+        return [IMAGE]
+    listing.note(f"By their names, the images are of the cameras {', '.join(cameras)}.")
+    return cameras
 
 
-def _by_moment(files: list[str], cameras: list[str]) -> Iterator[dict[str, str]]:
-    """Each moment's files by camera. A file that has no place among the cameras comes alone."""
+def _by_moment(prefix: str, files: list[str], cameras: list[str]) -> Iterator[Files]:
+    """Each moment's files. One that has no place among the cameras comes alone."""
     if len(cameras) == 1:
-        yield from ({IMAGE: file} for file in files)
+        yield from ({cameras[0]: prefix + file} for file in files)
         return
-    moments: dict[str, dict[str, str]] = {}
+    moments: dict[str, Files] = {}
     for file in files:
         moment, label = _split(file)
-        if label not in cameras or moments.setdefault(moment, {}).setdefault(label, file) != file:
-            yield {label: file}
+        if label not in cameras or moments.setdefault(moment, {}).setdefault(label, prefix + file) != prefix + file:
+            yield {label: prefix + file}
     yield from moments.values()
 
 
-def _in_colour(episodes: Episodes, cameras: list[str], camera: str) -> bool:
-    """One colour image makes the camera's grey ones RGB too."""
-    kinds = (
-        image_kind(folder / file)
-        for folder, files in episodes.items()
-        for file in files
-        if len(cameras) == 1 or _split(file)[1] == camera
-    )
-    return next((kind for kind in kinds if kind in ("colour", "depth")), None) == "colour"
+def _pair(listing: Listing, path: Path, table: Table, folders: Folders) -> list[Files]:
+    """Each row's files, with "" for one that is absent. Empty if the table is not about these images."""
+    here = listing.prefix(path.parent)
+    # lap1.csv is about lap1/ if there is one, and any table about the images below it if there are some.
+    scopes = ({p: f for p, f in folders.items() if p.startswith(top)} for top in (f"{here}{path.stem}/", here, ""))
+    scope = next(filter(None, scopes))
+    if keys := [key for key, cells in table.cells.items() if any(map(is_image, cells))]:
+        found = _find(table, keys, here, scope)
+        if absent := [key for key in keys if not any(found[key])]:
+            listing.note(f"Left out of {table.name}, as none of their images is there: {', '.join(absent)}.")
+        columns = lone({key: found[key] for key in keys if key not in absent})
+        return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+    cameras = _cameras(listing, scope)
+    whole = [each for p, files in scope.items() for each in _by_moment(p, files, cameras) if len(each) == len(cameras)]
+    stems = [_split(each[cameras[0]].rpartition("/")[2])[0] for each in whole]
+    by_number = dict(zip(map(_last_number, stems), whole, strict=True))
+    for key in (key for key in table.cells if _KEY.fullmatch(plain(key)) and len(by_number) == len(whole)):
+        rows = [by_number.get(_last_number(cell)) for cell in table.cells[key]]
+        # With a row for each image, numbers that do not all match are counted from another start.
+        if rows and (all(rows) or (len(rows) != len(whole) and 2 * rows.count(None) < len(rows))):
+            listing.note(f'Rows are paired with images by "{key}" and the number in each image\'s name.')
+            return [row or dict.fromkeys(cameras, "") for row in rows]
+    if len(table.lines) == len(whole) and not table.skipped:
+        listing.note("A table names no images but has a row for each, so they are paired in order.")
+        return whole
+    listing.note(f"{table.name} has {len(table.lines):,} rows for {len(whole):,} images. Name each row's image in it.")
+    return []
 
 
-def _entries(listing: Listing, episodes: Episodes, cameras: list[str]) -> Iterator[Moment | Skipped]:
-    colour = {camera: _in_colour(episodes, cameras, camera) for camera in cameras}
-    for folder, files in episodes.items():
-        prefix, place = listing.prefix(folder), f"{folder}{os.sep}"
-        for found in _by_moment(files, cameras):
-            if len(found) == len(cameras):
-                pictures = {
-                    key: Picture(prefix + found[key], partial(decode_image, place + found[key], colour[key]))
-                    for key in cameras
-                }
-                yield Moment(place, pictures, {})
-            else:
-                yield Skipped(prefix + min(found.values()))
+def _last_number(text: str) -> float | None:
+    return number(found[-1]) if (found := re.findall(r"\d+(?:[.,]\d+)?", text)) else None
+
+
+def _find(table: Table, keys: list[str], here: str, scope: Folders) -> dict[str, list[str]]:
+    """The files that these columns name. A path may be another computer's, so it is matched from its end."""
+    cells = {key: [cell.replace("\\", "/").rpartition("/")[::2] for cell in table.cells[key]] for key in keys}
+    present = {prefix: set(files) for prefix, files in scope.items()}
+
+    def closest(folder: str) -> list[str]:
+        if (exact := here + f"{folder}/".removeprefix("./").lstrip("/")) in scope:
+            return [exact]
+        ends = {p: map(str.__eq__, p.lower().split("/")[-2::-1], folder.lower().split("/")[::-1]) for p in scope}
+        shared = {prefix: sum(itertools.takewhile(bool, same)) for prefix, same in ends.items()}
+        most = max(1, *shared.values())
+        return [prefix for prefix, count in shared.items() if count == most]
+
+    places = {folder: closest(folder) for folder in {folder for column in cells.values() for folder, _ in column}}
+    # Where the images' folder was renamed, it is one that no other path leads to.
+    free = [prefix for prefix in scope if not any(prefix in found for found in places.values())]
+
+    def file(folder: str, name: str) -> str:
+        found = [prefix + name for prefix in places[folder] or free if name in present[prefix]]
+        if len(found) > 1:
+            raise LatentpilotError(f"{table.name} names {name}, which could be {some(found)}. Give its folder there.")
+        return found[0] if found else ""
+
+    return {key: [file(*cell) for cell in column] for key, column in cells.items()}
+
+
+def _entries(
+    listing: Listing, logs: Iterable[tuple[Table, list[Files]]], folders: Folders, cameras: list[str]
+) -> Iterator[Entry]:
+    place = f"{listing.root}{os.sep}"
+
+    def listed() -> Iterator[tuple[str, Files]]:
+        return ((prefix, each) for prefix, files in folders.items() for each in _by_moment(prefix, files, cameras))
+
+    def in_colour(camera: str) -> bool:
+        """One colour image makes the camera's grey ones RGB too."""
+        rows = itertools.chain((row for _, rows in logs for row in rows), (each for _, each in listed()))
+        kinds = (image_kind(place + row[camera], listing.note) for row in rows if row.get(camera))
+        return next((kind for kind in kinds if kind in ("colour", "depth")), None) == "colour"
+
+    def picture(camera: str, file: str) -> Picture:
+        return Picture(file, partial(decode_image, place + file, colour.get(camera, False)))
+
+    def cell(table: Table, rows: list[Files], camera: str, row: int) -> Picture:
+        file = rows[row][camera]
+        return picture(camera, file) if file else Picture(f"the image of {table.name} line {table.lines[row]}", lost)
+
+    colour = {camera: in_colour(camera) for camera in cameras}
+    for table, rows in logs:
+        yield from table.skipped
+        keys = [key for key, cells in table.cells.items() if not any(map(is_image, cells))]
+        columns = table.numbers(keys, listing.note)
+        order = _time_order(listing, table, rows, columns)
+        found = {key: Camera(len(rows), iter([cell(table, rows, key, row) for row in order])) for key in rows[0]}
+        entries, folder = moments(table.name, found, {key: c[order] for key, c in columns.items()}, listing.note), ""
+        for row, entry in zip(order, entries, strict=True):
+            folder = file.rpartition("/")[0] if (file := next(iter(rows[row].values()))) else folder
+            yield entry._replace(episode=(entry.episode, folder)) if isinstance(entry, Moment) else entry
+    for prefix, found in listed():
+        if len(found) == len(cameras):
+            yield Moment(prefix, {key: picture(key, found[key]) for key in cameras}, {})
+        else:
+            yield Skipped(min(found.values()), "Each moment needs an image from each camera.")
+
+
+def _time_order(listing: Listing, table: Table, rows: list[Files], columns: Columns) -> list[int]:
+    """A table that was made from a folder's listing is in no order. Its clock, or its images' numbers, give one."""
+    order, names = list(range(len(rows))), [next(iter(row.values())) for row in rows]
+    if any(role_of(key) not in (None, "action", "reward") for key in columns):
+        # It tells its episodes, so it was written as they went.
+        return order
+    clocks = [c for key, c in columns.items() if _CLOCK.fullmatch(plain(key)) and len(np.unique(c)) == len(c)]
+    if clocks and len({name.rpartition("/")[0] for name in names if name}) == 1:
+        order = np.argsort(clocks[0]).tolist()
+    elif len({re.sub(r"[\d.]+", "", name) for name in names if name}) == 1:
+        ranks = {name: rank for rank, name in enumerate(in_order(names))}
+        # A row whose image is absent stays behind the row before it.
+        places = list(itertools.accumulate(names, lambda before, name: name or before))
+        order.sort(key=lambda row: ranks[places[row]])
+    if order != sorted(order):
+        listing.note(f"The rows of {table.name} are put in time order.")
+    return order

@@ -5,27 +5,19 @@ runs code, and it decodes a whole episode at once, so one damaged frame loses th
 """
 
 from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
-import h5py
 import msgspec
-import numpy as np
 from numpy.typing import NDArray
 
-from ..errors import LatentpilotError, import_extra
-from ..schema import IMAGE
+from ..errors import import_extra
 from . import hdf5
-from .arrays import Camera, frame_layout, held, joined, moments, no_frames
-from .listing import Listing
-from .pixels import decode_image
+from .arrays import from_arrow, is_numeric, moments, no_frames, sort_arrays
+from .listing import Listing, in_order, parse_json, parsing
 from .recording import Entry, Recording, Skipped
-from .tables import as_array
-from .text import UNREADABLE, parse_json, read_json
 
 _MAIN = "main_data.hdf5"
-_COLUMNS = {"rewards": "reward", "terminations": "terminal"}
 _ADVICE = "Record the env with image observations."
 
 
@@ -37,88 +29,62 @@ class _Metadata(msgspec.Struct):
 
 
 def read_minari(listing: Listing) -> Recording | None:
-    found = [(folder, _metadata(listing, folder)) for folder in listing.folders if _is_storage(listing, folder)]
+    found = {
+        folder: listing.json(folder / "metadata.json", _Metadata) if "metadata.json" in files else _Metadata()
+        for folder, files in listing.folders.items()
+        if _MAIN in files or ("metadata.json" in files and _parts(listing, folder / "0"))
+    }
     if not found:
         return None
-    entries = (entry for folder, metadata in found for entry in _entries(listing, folder, metadata))
-    return Recording(sum(metadata.total_steps + metadata.total_episodes for _, metadata in found), entries)
-
-
-def _is_storage(listing: Listing, folder: Path) -> bool:
-    files = listing.folders[folder]
-    return _MAIN in files or ("metadata.json" in files and bool(_parts(listing, folder / "0")))
+    entries = (entry for folder, metadata in found.items() for entry in _entries(listing, folder, metadata))
+    return Recording(sum(each.total_steps + each.total_episodes for each in found.values()), entries, list(found))
 
 
 def _parts(listing: Listing, episode: Path) -> list[Path]:
     return [episode / file for file in listing.folders.get(episode, []) if file.startswith("part-")]
 
 
-def _metadata(listing: Listing, folder: Path) -> _Metadata:
-    if "metadata.json" not in listing.folders[folder]:
-        return _Metadata()
-    return read_json(folder / "metadata.json", _Metadata, listing.name(folder / "metadata.json"))
-
-
 def _entries(listing: Listing, folder: Path, metadata: _Metadata) -> Iterator[Entry]:
+    def count(found: int) -> None:
+        if (missing := metadata.total_episodes - found) > 0:
+            listing.note(f"{missing:,} of the episodes that {listing.prefix(folder)}metadata.json counts are absent.")
+
+    def read(file: Any, name: str) -> Iterator[Entry]:
+        count(len(file))
+        return hdf5.episodes(file, name, "episode_", listing.note, _ADVICE) if len(file) else iter([no_frames(name)])
+
     if _MAIN in listing.folders[folder]:
-        yield from hdf5.episodes(folder / _MAIN, listing.name(folder / _MAIN), "/", "episode_", _hdf5_episode)
+        yield from hdf5.entries(listing, folder / _MAIN, read)
         return
     arrow: Any = import_extra("pyarrow", "arrow", "Reading a Minari dataset that is stored as Arrow")
     datasets: Any = import_extra("pyarrow.dataset", "arrow", "Reading a Minari dataset that is stored as Arrow")
-    try:
-        space = parse_json(metadata.observation_space)
-    except UNREADABLE as error:
-        raise LatentpilotError(f"{listing.prefix(folder)}metadata.json has a damaged observation_space.") from error
-    for episode in (path for path in listing.folders if path.parent == folder and path.name.isdecimal()):
+    with parsing(f"observation_space in {listing.prefix(folder)}metadata.json", "JSON"):
+        spaces = {"observations": parse_json(metadata.observation_space)}
+    count(len(episodes := [path for path in listing.folders if path.parent == folder and path.name.isdecimal()]))
+    for episode in episodes:
         name, parts = listing.name(episode), [str(part.absolute()) for part in _parts(listing, episode)]
         try:
             table = datasets.dataset(parts, format=metadata.data_format).to_table(use_threads=False)
-            yield from _arrow_episode(table, space, name)
+            arrays = {}
+            for key in hdf5.kept_of(table.column_names, listing.note):
+                # The other columns are padded by one row, to be as long as the observations.
+                values = table[key].combine_chunks()[: None if key in spaces else -1]
+                arrays |= dict(_leaves(values, spaces.get(key, {}), key))
+            cameras, others = sort_arrays(name, arrays, listing.note)
+            yield from moments(name, cameras, others, listing.note, 0) if cameras else [no_frames(name, _ADVICE)]
         except (arrow.ArrowException, *hdf5.DAMAGE):
             yield Skipped(name)
 
 
-def _hdf5_episode(episode: h5py.Group, name: str) -> Iterator[Entry]:
-    cameras, columns = hdf5.observations(episode["observations"], IMAGE, name)
-    if not cameras:
-        raise no_frames(name, _ADVICE)
-    actions = {k: hdf5.column(v, name) for k, v in hdf5.leaves(episode["actions"], "action").items() if v.dtype != "O"}
-    columns |= {role: hdf5.column(episode[key], name) for key, role in _COLUMNS.items()}
-    return moments(name, cameras, columns | ({"action": joined(actions)} if actions else {}))
-
-
-def _arrow_episode(table: Any, space: dict[str, Any], name: str) -> Iterator[Entry]:
-    cameras: dict[str, Camera] = {}
-    columns: dict[str, NDArray[Any]] = {}
-    for key, values, part in _leaves(table["observations"].combine_chunks(), space):
-        if values.type == "binary":
-            frames = (partial(decode_image, value.as_py() or b"") for value in values)
-            cameras[key] = Camera(len(values), "HWC", frames)
-        elif (array := as_array(values)) is not None:
-            array = array.reshape(len(array), *part.get("shape", array.shape[1:]))
-            if layout := frame_layout(f"{name} {key}", array.shape, array.dtype):
-                cameras[key] = Camera(len(array), layout, map(held, array))
-            else:
-                columns[f"sensors/{key}"] = array
-    if not cameras:
-        raise no_frames(name, _ADVICE)
-    # These columns are padded by one row, to be as long as the observations.
-    parts = {key: as_array(values[:-1]) for key, values, _ in _leaves(table["actions"].combine_chunks(), {})}
-    if actions := {key: array for key, array in sorted(parts.items()) if array is not None}:
-        columns["action"] = joined(actions)
-    columns |= {role: np.asarray(table[key])[:-1] for key, role in _COLUMNS.items()}
-    return moments(name, cameras, columns)
-
-
-def _leaves(values: Any, space: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any, dict[str, Any]]]:
-    """Each part's flat key, values and space."""
+def _leaves(values: Any, space: dict[str, Any], path: str) -> Iterator[tuple[str, NDArray[Any]]]:
+    """Each part by its flat key, in the shape that its space declares."""
     if not hasattr(values, "field"):
-        yield prefix or IMAGE, values, space
+        array = from_arrow(values)
+        shape = space.get("shape") if is_numeric(array.dtype) else None
+        yield hdf5.flat_key(path), array.reshape(len(array), *shape) if shape else array
         return
     subspaces = space.get("subspaces", {})
     if isinstance(subspaces, list):
         subspaces = {str(index): part for index, part in enumerate(subspaces)}
-    for field in values.type:
-        yield from _leaves(
-            values.field(field.name), subspaces.get(field.name, {}), f"{prefix}/{field.name}".lstrip("/")
-        )
+    for key in in_order(field.name for field in values.type):
+        yield from _leaves(values.field(key), subspaces.get(key, {}), f"{path}/{key}")

@@ -8,8 +8,7 @@ from pathlib import Path
 from ..dataset.reader import Dataset, is_dataset
 from ..system.files import PathLike
 from ..system.progress import say
-
-_NAMED = 5
+from .recording import some
 
 
 @contextmanager
@@ -39,6 +38,5 @@ def _imported(source: Path, stack: ExitStack) -> Path:
     if result.interrupted:
         raise KeyboardInterrupt
     if result.skipped:
-        names = ", ".join(result.skipped_files[:_NAMED]) + (", ..." if result.skipped > _NAMED else "")
-        say(f"Skipped {result.skipped:,} in {source} that could not be read: {names}")
+        say(f"Skipped {result.skipped:,} in {source} that could not be read: {some(result.skipped_files)}")
     return result.dataset

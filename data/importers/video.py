@@ -2,7 +2,8 @@
 
 import heapq
 import math
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -38,12 +39,12 @@ class _Shot(NamedTuple):
     frame: Any
 
 
-class _Video:
+class Video:
     """An open video. One that cannot be opened has no `stream`."""
 
-    def __init__(self, path: Path, name: str) -> None:
+    def __init__(self, listing: Listing, path: Path) -> None:
         self._av: Any = import_extra("av", "video", "Reading video")
-        self.name = name
+        self.path, self.name = path, listing.name(path)
         self.stream: Any = None
         self._container: Any = None
         try:
@@ -52,7 +53,9 @@ class _Video:
             return
         stream = self._container.streams.best("video")
         if stream is not None and stream.codec_context is not None:
-            check_frame_size(name, (stream.height, stream.width))
+            check_frame_size(self.name, (stream.height, stream.width))
+            if len(self._container.streams.video) > 1:
+                listing.note(f"{self.name} has several video streams, and only stream {stream.index} is read.")
             # Otherwise a decoder paints over damage, and says nothing.
             stream.codec_context.options = {"err_detect": "explode", "max_pixels": _OPTIONS["max_pixels"]}
             threads = min(_MAX_THREADS, usable_cores()) if stream.height * stream.width >= _THREADS_FROM_PIXELS else 1
@@ -60,6 +63,10 @@ class _Video:
             self.stream, self._rate = stream, float(stream.average_rate or stream.guessed_rate or 30)
             self._reformatter = self._av.video.reformatter.VideoReformatter()
         self._reached = 0.0
+
+    @property
+    def start(self) -> float:
+        return float((self.stream.start_time or 0) * self.stream.time_base)
 
     @property
     def seconds(self) -> float:
@@ -74,8 +81,7 @@ class _Video:
 
     def cut_at(self) -> float | None:
         """After all shots: where the frames ended, if that is well before the header says."""
-        start = float((self.stream.start_time or 0) * self.stream.time_base)
-        return self._reached if 0 < self._reached < min(start, 0) + self.seconds - 3 / self._rate else None
+        return self._reached if 0 < self._reached < min(self.start, 0) + self.seconds - 3 / self._rate else None
 
     def shots(self, start: float = 0.0) -> Generator[_Shot, None, None]:
         """Frames in order, from the key frame before `start`. Damage spoils all up to the next key frame."""
@@ -130,48 +136,46 @@ def read_videos(listing: Listing) -> Recording | None:
         return None
     length = 0
     for path in paths:
-        video = _Video(path, listing.name(path))
-        length += video.length
-        video.close()
-    return Recording(length, (entry for path in paths for entry in _entries(path, listing.name(path))))
+        with closing(Video(listing, path)) as video:
+            length += video.length
+    return Recording(length, (entry for path in paths for entry in _entries(listing, path)), paths)
 
 
-def _entries(path: Path, name: str) -> Iterator[Entry]:
-    video, found = _Video(path, name), False
-    try:
+def _entries(listing: Listing, path: Path) -> Iterator[Entry]:
+    with closing(Video(listing, path)) as video:
+        found = False
         for shot in video.shots() if video.stream else ():
             found = True
-            yield Moment(name, {IMAGE: video.picture(shot)}, {})
+            yield Moment(video.name, {IMAGE: video.picture(shot)}, {})
         if not found:
-            yield Skipped(name)
+            yield Skipped(video.name)
         elif (end := video.cut_at()) is not None:
-            yield Skipped(f"{name} from {end:.3f} s on")
-    finally:
-        video.close()
+            yield Skipped(f"{video.name} from {end:.3f} s on")
 
 
 class Playhead:
     """Finds one camera's frames by file and time. It is quickest when asked for them in order."""
 
-    def __init__(self, fps: float) -> None:
-        self._tolerance = 0.5 / fps
-        self._path: Path | None = None
-        self._video: _Video | None = None
+    def __init__(self, listing: Listing) -> None:
+        self._listing = listing
+        self._video: Video | None = None
         self._shots: Iterator[_Shot] = iter(())
         self._shot: _Shot | None = None
         self._asked = -math.inf
 
-    def picture(self, path: Path, name: str, seconds: float) -> Picture:
-        if self._video is None or path != self._path or not 0 <= seconds - self._asked < _SEEK_SECONDS:
-            self.close()
-            self._path, self._video = path, _Video(path, name)
-            self._shots = self._video.shots(max(0.0, seconds - self._tolerance)) if self._video.stream else iter(())
-            self._shot = next(self._shots, None)
-        self._asked = seconds
-        while self._shot and self._shot.seconds < seconds - self._tolerance:
-            self._shot = next(self._shots, None)
-        on_time = self._shot and self._shot.seconds <= seconds + self._tolerance
-        return self._video.picture(self._shot if self._shot and on_time else _Shot(seconds, None))
+    def pictures(self, path: Path, times: Iterable[float], tolerance: float, end: float) -> Iterator[Picture]:
+        """The frame at each time. From `end` on, the video belongs to another episode."""
+        for seconds in times:
+            if self._video is None or path != self._video.path or not 0 <= seconds - self._asked < _SEEK_SECONDS:
+                self.close()
+                self._video = Video(self._listing, path)
+                self._shots = self._video.shots(max(0.0, seconds - tolerance)) if self._video.stream else iter(())
+                self._shot = next(self._shots, None)
+            self._asked = seconds
+            while self._shot and self._shot.seconds < seconds - tolerance:
+                self._shot = next(self._shots, None)
+            on_time = self._shot and self._shot.seconds <= min(seconds + tolerance, end - tolerance)
+            yield self._video.picture(self._shot if self._shot and on_time else _Shot(seconds, None))
 
     def close(self) -> None:
         self._shots = iter(())

@@ -93,7 +93,8 @@ def test_datasets_written_by_lerobot(load, name):
     assert_array_equal(dataset.column("action"), np.c_[steps, -steps])
     assert_array_equal(dataset.column("sensors/observation.state")[:, 0], steps)
     assert_array_equal(dataset.column("reward"), steps / 2)
-    assert np.flatnonzero(dataset.column("terminal")).tolist() == [4, 7, 11]
+    # next.done marks every end, so by itself it shows no termination.
+    assert not dataset.column("terminal").any()
 
 
 def test_lerobot_3_finds_an_episode_in_the_middle_of_a_video(source, load):
@@ -204,7 +205,7 @@ def test_a_playlist_with_a_videos_name_is_not_followed(source, load):
 @pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
 def test_npz_episodes(source, load, save):
     frames, action = noise(7, 20, 24, 3), RNG.normal(size=(6, 3))
-    save(source / "2.npz", obs=frames[:4], action=action[:3], reward=[1, 2, 3], done=[0, 0, 1], info=[{}] * 3)
+    save(source / "2.npz", obs=frames[:4], action=action[:3], reward=[1, 2, 3], terminal=[0, 0, 1], info=[{}] * 3)
     save(source / "10.npz", obs=np.asfortranarray(frames[4:]), action=action[3:], speed=[7.0, 8.0, 9.0])
     (source / "11.npz").write_bytes((source / "10.npz").read_bytes()[:-50])
     dataset, skipped = load(shutil.make_archive(str(source), "zip", source))
@@ -235,7 +236,7 @@ def test_every_keeps_each_episodes_return_and_end(source, load):
             obs=noise(9, 20, 24, 3),
             action=np.arange(8),
             reward=2 ** np.arange(8),
-            done=np.arange(8) == 7,
+            terminated=np.arange(8) == 7,
         )
     dataset, _ = load(source, every=3)
     assert dataset.column("reward").tolist() == [1 + 2 + 4, 8 + 16 + 32, 64 + 128] * 2
@@ -349,7 +350,7 @@ def test_hdf5_files_without_frames(source, load):
     with pytest.raises(LatentpilotError, match=r"holds no images.*dataset_states_to_obs"):
         load(path)
     path.write_bytes(path.read_bytes()[:900])
-    with pytest.raises(LatentpilotError, match=r"demo\.hdf5 is damaged"):
+    with pytest.raises(LatentpilotError, match=r"demo\.hdf5\. It is damaged"):
         load(path)
     h5py.File(path, "w").close()
     with pytest.raises(LatentpilotError, match="no data/demo_N"):
