@@ -72,8 +72,9 @@ def main() -> None:
     connection, handle, multiprocessing.current_process().authkey, grace = pickle.load(sys.stdin.buffer)
     target, arguments = pickle.load(sys.stdin.buffer)
     # The parent holds our input open for as long as it lives. What we start must neither read that nor hold the pipe.
-    threading.Thread(target=_follow_parent, args=(os.dup(0), grace), daemon=True).start()
+    lifeline = os.dup(0)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    threading.Thread(target=_follow_parent, args=(lifeline, grace), daemon=True).start()
     getattr(os, "set_handle_inheritable", os.set_inheritable)(handle, False)
     pipe = connection(handle)
     if hasattr(os, "register_at_fork"):
