@@ -10,7 +10,7 @@ from commands import latentpilot, peak
 from gymnasium import spaces
 
 from latentpilot.ae.snapshot import save_snapshot
-from latentpilot.control.learning.hindsight import GoalReplay, Hindsight
+from latentpilot.control.replay.hindsight import GoalReplay, Hindsight
 
 ENV = ["latentpilot.data.envs.examples:Reach", "--env-arg", "size=96"]
 

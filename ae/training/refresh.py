@@ -33,8 +33,10 @@ def shortfall(encoder: Encoder, shrunk: Tensor) -> float:
     return encoder.info.statistics.val_psnr - reached
 
 
-def refresh(encoder: Encoder, known: Tensor, new: Tensor, settings: AeSettings, budget: Budget, seed: int) -> Encoder:
-    """Fine-tune a copy on both sets of shrunk frames. Its held-out ones are all among the `new`."""
+def refresh(
+    encoder: Encoder, known: Tensor, new: Tensor, settings: AeSettings, budget: Budget, seed: int
+) -> tuple[Encoder, float]:
+    """Fine-tune a copy on both sets of shrunk frames. Also returns the dB that it gains on held-out `new` ones."""
     stretch = np.arange(len(new) + len(known)) // _STRETCH
     train, held = hold_out(stretch[: len(new)], settings.validation, np.random.default_rng(seed))
     train = np.concatenate([train, len(new) + np.arange(len(known))])
@@ -43,4 +45,5 @@ def refresh(encoder: Encoder, known: Tensor, new: Tensor, settings: AeSettings, 
     settings = replace(settings, learning_rate=_RATE_SHARE * settings.learning_rate)
     trainer = Trainer(split, encoder.spec, settings, encoder, seed, encoder.mean.device, ALONE, anchored=True)
     trainer.train(budget, lambda: None)
-    return trainer.finish()
+    renewed = trainer.finish()
+    return renewed, psnr(renewed.autoencoder(), images, held) - psnr(encoder.autoencoder(), images, held)

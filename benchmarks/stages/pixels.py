@@ -13,8 +13,8 @@ from latentpilot.ae import AeSettings, load_encoder, train_encoder
 from latentpilot.ae.device import torch_threads
 from latentpilot.control import VecEncode
 from latentpilot.control.config.resolve import resolve
-from latentpilot.control.learning.algorithms import build_model
-from latentpilot.control.pool_env import PoolVecEnv
+from latentpilot.control.learners.build import build_model
+from latentpilot.control.training.collector import PoolVecEnv
 from latentpilot.data import Dataset, EnvPool, record
 from latentpilot.data.system.resources import usable_cores
 

@@ -10,9 +10,6 @@ from ...ae.encoder import Encoder
 from ...data.schema import ACHIEVED
 from .policy_input import PolicyInput
 
-# Where an info from a worker holds the env's own, as `pack_info` gives it.
-PACKED_INFO = "packed_info"
-
 # (achieved, desired, infos) to one reward per row.
 Reward = Callable[[NDArray[Any], NDArray[Any], Sequence[Any]], NDArray[Any]]
 

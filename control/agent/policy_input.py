@@ -30,19 +30,18 @@ def _same(first: Encoder, second: Encoder) -> bool:
     return first.info == second.info and bool(ours) and all(map(torch.equal, ours, theirs))
 
 
-def _by_camera(keys: list[str], batch: Tensor) -> dict[str, Tensor]:
-    return dict(zip(keys, batch.chunk(len(keys)) if len(keys) > 1 else [batch], strict=True))
-
-
 class PolicyInput(nn.Module):
     """A pure, batched function: (observation, last action, state, reset) to (input, state).
 
     The input is the cameras' latents, then each change between the last `history` of them, then the last action,
     then the other sensors. With `history=1` there are no changes and no last action. If the schema has goals, the
     achieved and the desired one come last, `goal_size` numbers each, and have no history. Their gap may precede them.
+    Only the encoders compute on their device; all else is on the CPU.
     """
 
     motion: Tensor
+    # In which a replay holds inputs.
+    dtype = "float32"
 
     def __init__(
         self, schema: Schema, encoders: Mapping[str, Encoder], action_space: spaces.Space[Any], history: int
@@ -50,7 +49,7 @@ class PolicyInput(nn.Module):
         super().__init__()
         if history < 1:
             raise LatentpilotError(f"history counts the current frame, so it must be 1 or more, not {history}.")
-        self.schema, self.history = schema, history
+        self.schema, self.history, self._action_space = schema, history, action_space
         self._goals = GOALS if schema.goals else ()
         self.encoders: dict[str, Encoder] = {}
         for key in schema.cameras:
@@ -75,12 +74,12 @@ class PolicyInput(nn.Module):
         sources += ["image" if ACHIEVED in schema.cameras else "sensor"] * (2 + schema.goal_gap) * self.goal_size
         self.from_images, self.from_action = (torch.from_numpy(np.equal(sources, name)) for name in ("image", "action"))
         self.size = len(sources)
-        # Each camera's frames at the encoder's size, from the latest call of `advance`.
-        self.shrunk: dict[str, Tensor] = {}
-        self.to(next((encoder.mean.device for encoder in self.encoders.values()), "cpu"))
         # Now, so that no step has to wait for it.
         for encoder in self.encoders.values():
             onnx_encoder(encoder)
+
+    def with_encoders(self, encoders: Mapping[str, Encoder]) -> "PolicyInput":
+        return PolicyInput(self.schema, encoders, self._action_space, self.history)
 
     def initial_state(self, count: int) -> Tensor:
         """Earlier latents (count, history - 1, latent_dim), newest first."""
@@ -100,16 +99,20 @@ class PolicyInput(nn.Module):
         """Where `reset` is true, the observation opens an episode, and state and last action are ignored."""
         return self.combine(self.see(observation), last_action, state, reset)
 
-    def see(self, observation: Mapping[str, Tensor], quickly: bool = False) -> dict[str, Tensor]:
+    def shrink(self, observation: Observation) -> dict[str, Tensor]:
+        """`tensors`, with frames cropped and resized as their encoders see them, and each sensor as a row."""
+        parts = self.tensors(observation)
+        frames = {key: encoder.prepare.shrink(parts[key]) for key, encoder in self.encoders.items()}
+        return frames | {key: parts[key].reshape(len(parts[key]), -1) for key in self.numbers}
+
+    def see(self, observation: Mapping[str, Tensor], shrunk: bool = False) -> dict[str, Tensor]:
         """Each part as rows of numbers. Cameras that share an encoder go through it in one batch."""
         seen = {key: numbers(observation[key]) for key, numbers in self.numbers.items()}
         for keys in self._served:
             encoder = self.encoders[keys[0]]
             frames = torch.cat([observation[key] for key in keys]) if len(keys) > 1 else observation[keys[0]]
-            if quickly:
-                frames = encoder.prepare.shrink(frames)
-                self.shrunk.update(_by_camera(keys, frames))
-            seen |= _by_camera(keys, onnx_encoder(encoder)(frames) if quickly else encoder(frames))
+            latents = (onnx_encoder(encoder) if shrunk else encoder)(frames).cpu()
+            seen |= zip(keys, latents.chunk(len(keys)) if len(keys) > 1 else [latents], strict=True)
         return seen
 
     def latent(self, seen: Mapping[str, Tensor]) -> Tensor:
@@ -127,7 +130,7 @@ class PolicyInput(nn.Module):
         latent = self.latent(seen)
         parts = [latent]
         if self.history > 1:
-            fresh, now = reset.to(latent.device)[:, None], latent[:, None]
+            fresh, now = reset[:, None], latent[:, None]
             recent = torch.cat([now, torch.where(fresh[..., None], now, state)], 1)
             parts.append(self.changes(recent))
             parts.append(torch.where(fresh, 0, self._action(last_action)))
@@ -145,5 +148,5 @@ class PolicyInput(nn.Module):
         self, observation: Observation, last_action: NDArray[Any], state: Tensor, reset: NDArray[np.bool_]
     ) -> tuple[Tensor, Tensor]:
         """`forward`, for NumPy batches."""
-        seen = self.see(self.tensors(observation), quickly=True)
+        seen = self.see(self.shrink(observation), shrunk=True)
         return self.combine(seen, as_tensor(last_action), state, torch.from_numpy(reset))

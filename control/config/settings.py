@@ -53,7 +53,7 @@ class ReplaySettings(Record, frozen=True):
     updates_per_step: Positive = 1.0
     learning_starts: Natural = 500
     buffer_size: Count = 1_000_000
-    # None measures the rewards of random play, and shrinks them if they are large.
+    # None brings rewards in any unit to about 1.
     reward_scale: Positive | None = None
 
 
@@ -124,9 +124,9 @@ class RunSettings(Record, frozen=True):
     # The most encoders that one agent learns on. Each but the first is a refresh, and takes half as long.
     rounds: Count = 4
     # A round begins when the agent's frames are rebuilt this many dB worse than the encoder's own.
-    drift_db: float = 1.0
-    # Memory for the latest frames, from which a refresh encodes the replay again.
-    tape_mb: Count = 1000
+    drift_db: float | Literal["always"] = 1.0
+    # Disk for the replay's frames, from which a refresh encodes it again. Rows whose frames are gone go too.
+    frames_mb: Count = 8000
 
 
 class Settings(Record, frozen=True):

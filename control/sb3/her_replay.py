@@ -11,10 +11,11 @@ from stable_baselines3.common.buffers import BaseBuffer
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
-from ...data.envs.goal_reward import unpack_info
+from ...data.envs.goal_reward import pack_info, unpack_info
 from ...data.schema import GOALS
 from ..config.settings import Strategy
-from ..learning.hindsight import GoalReplay, Hindsight
+from ..replay.hindsight import Hindsight
+from ..replay.replay import Replay, Source, Step
 
 
 class HerReplay(HerReplayBuffer):
@@ -45,9 +46,10 @@ class HerReplay(HerReplayBuffer):
         self._sizes = {key: spaces.flatdim(observation_space[key]) for key in keys}
         share = n_sampled_goal / (n_sampled_goal + 1)
         hindsight = Hindsight(self._sizes[GOALS[0]], self._reward, goal_selection_strategy, share, copy_info_dict)
-        flat = spaces.Box(-np.inf, np.inf, (sum(self._sizes.values()),))
-        self._replay = GoalReplay(buffer_size, flat, action_space, device, n_envs, 1.0, hindsight)
-        self._last = np.empty(0)
+        width, seed = sum(self._sizes.values()), int(np.random.randint(2**31))
+        self._replay = Replay(buffer_size, n_envs, self.action_dim, width, 1.0, hindsight, seed)
+        self._last: NDArray[Any] | None = None
+        self._ended = np.zeros(n_envs, bool)
 
     def _reward(self, achieved: NDArray[Any], desired: NDArray[Any], infos: Any) -> NDArray[Any]:
         assert self.env is not None
@@ -55,23 +57,32 @@ class HerReplay(HerReplayBuffer):
         return self.env.env_method("compute_reward", achieved, desired, unpacked, indices=[0])[0]
 
     def size(self) -> int:
-        return self._replay.size()
+        return len(self._replay) // self.n_envs
 
     def truncate_last_trajectory(self) -> None:
-        self._replay.end_episodes()
+        self._last = None
 
     def add(self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: list[dict[str, Any]]) -> None:  # pyright: ignore[reportIncompatibleMethodOverride]
         before, after = (np.concatenate([parts[key] for key in self._sizes], 1) for parts in (obs, next_obs))
         # Nothing tells a buffer that `learn` has reset the envs.
-        if len(self._last) and (self._last != before)[self._going].any():
-            self._replay.end_episodes()
-        self._last, self._going = after, ~np.asarray(done, bool)
-        self._replay.add(before, after, action, reward, done, infos)
+        if self._last is None or (self._last != before)[~self._ended].any():
+            self._replay.begin(before)
+        # An episode's first observation comes only now, so the row that was opened for it is filled in.
+        self._replay.inputs[self._replay.latest] = before
+        self._last, self._ended = after, np.array(done, bool)
+        ended = np.flatnonzero(done).tolist()
+        terminated = self._ended & [not info.get("TimeLimit.truncated") for info in infos]
+        step = np.concatenate([after, after[ended]]), action.reshape(self.n_envs, -1), reward, reward, terminated
+        self._replay.add(Step(*step, np.full(self.n_envs, Source.AGENT), ended, list(map(pack_info, infos))))
 
     def sample(self, batch_size: int, env: VecNormalize | None = None) -> DictReplayBufferSamples:  # pyright: ignore[reportIncompatibleMethodOverride]
-        flat = self._replay.sample(batch_size, env)
+        if env is not None:
+            raise ValueError("This replay does not apply VecNormalize. Latents are standardised already.")
+        both, actions, rewards, discounts = (
+            part[0].to(self.device) for part in self._replay.sample(1, batch_size, 1.0)
+        )
         before, after = (
             dict(zip(self._sizes, rows.split_with_sizes(list(self._sizes.values()), 1), strict=True))
-            for rows in (flat.observations, flat.next_observations)
+            for rows in both.chunk(2)
         )
-        return DictReplayBufferSamples(before, flat.actions, after, flat.dones, flat.rewards)
+        return DictReplayBufferSamples(before, actions, after, 1 - discounts, rewards)

@@ -1,6 +1,5 @@
 """The VecEnv wrapper that turns frames into latents."""
 
-import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -21,7 +20,6 @@ from ...data.schema import ACHIEVED, DESIRED, IMAGE, INFO, Observation, Schema, 
 from ..agent.goals import goal_reward
 from ..agent.policy_input import PolicyInput
 from ..config.settings import AgentSettings
-from ..tape import Tape
 
 _GOAL_ENV_KEYS = "observation", ACHIEVED, DESIRED
 
@@ -73,17 +71,12 @@ class VecEncode(VecEnvWrapper):
         super().__init__(venv, space)
         self._state = inputs.initial_state(self.num_envs)
         self._actions = np.zeros((self.num_envs, *inputs.action_shape), np.float32)
-        self.encoding_seconds = 0.0
-        self.tape: Tape | None = None
 
     def reset(self) -> Any:
         observation = self._select(self.venv.reset(), self.unwrapped.reset_infos)
         fresh = np.ones(self.num_envs, bool)
         inputs, self._state = self.policy_input.advance(observation, self._actions, self._state, fresh)
-        vectors = inputs.cpu().numpy()
-        if self.tape:
-            self.tape.add(self.policy_input.shrunk, vectors, fresh, [])
-        return self._split(vectors)
+        return self._split(inputs.numpy())
 
     def step_async(self, actions: NDArray[Any]) -> None:
         self._actions = np.array(actions, np.float32).reshape(self._actions.shape)
@@ -91,7 +84,7 @@ class VecEncode(VecEnvWrapper):
 
     def step_wait(self) -> VecEnvStepReturn:
         raw, rewards, dones, infos = self.venv.step_wait()
-        start, infos = time.perf_counter(), list(infos)
+        infos = list(infos)
         actions, state, fresh = self._actions, self._state, np.array(dones, bool)
         opening = self.unwrapped.reset_infos if self._reads_info else infos
         observation = self._select(
@@ -109,9 +102,7 @@ class VecEncode(VecEnvWrapper):
             actions, state = np.concatenate([actions, actions[ended]]), torch.cat([state, state[ended]])
             fresh = np.concatenate([fresh, np.zeros(len(ended), bool)])
         inputs, state = self.policy_input.advance(observation, actions, state, fresh)
-        vectors, self._state = inputs.cpu().numpy(), state[: self.num_envs]
-        if self.tape:
-            self.tape.add(self.policy_input.shrunk, vectors, fresh, ended)
+        vectors, self._state = inputs.numpy(), state[: self.num_envs]
         if self._reward:
             rows = np.arange(self.num_envs)
             rows[ended] = np.arange(self.num_envs, len(vectors))
@@ -119,16 +110,15 @@ class VecEncode(VecEnvWrapper):
             rewards = self._reward(reached[ACHIEVED], reached[DESIRED], infos)
         for index, vector in zip(ended, vectors[self.num_envs :], strict=True):
             infos[index] = {**infos[index], "terminal_observation": self._split(vector)}
-        self.encoding_seconds += time.perf_counter() - start
         return self._split(vectors[: self.num_envs]), rewards, dones, infos
 
     def env_method(self, method_name: str, *args: Any, indices: VecEnvIndices = None, **kwargs: Any) -> list[Any]:
         """`compute_reward` takes goals as this wrapper gives them: the env itself would accept latents, wrongly."""
         if method_name != "compute_reward" or self._reward is None:
             return self.venv.env_method(method_name, *args, indices=indices, **kwargs)
-        achieved, desired, infos = (*args, *kwargs.values())
+        achieved, desired, infos = _goal_arguments(*args, **kwargs)
         if np.ndim(achieved) == 1:
-            rewards = self._reward(np.array([achieved]), np.array([desired]), [infos])[0]
+            rewards = self._reward(np.array([achieved]), np.array([desired]), [infos or {}])[0]
         else:
             infos = [infos or {}] * len(achieved) if infos is None or isinstance(infos, Mapping) else infos
             rewards = self._reward(np.asarray(achieved), np.asarray(desired), infos)
@@ -151,6 +141,11 @@ class VecEncode(VecEnvWrapper):
             return vectors
         size = self.policy_input.goal_size
         return dict(zip(_GOAL_ENV_KEYS, np.split(vectors, [-2 * size, -size], axis=-1), strict=True))
+
+
+def _goal_arguments(achieved_goal: Any, desired_goal: Any, info: Any = None) -> tuple[Any, Any, Any]:
+    """By the names that goal envs give them."""
+    return achieved_goal, desired_goal, info
 
 
 def _sample_info(venv: VecEnv) -> dict[str, Any]:

@@ -25,7 +25,7 @@ from ..agent.play import Playable, play
 from ..agent.store import AGENT_FILES, PROGRESS, load_agent, resumable
 from ..config.settings import Settings
 from ..config.stage_budget import agent_budget
-from ..learning.session import Interim
+from ..training.env_trainer import Interim
 from ..training.train import train_on
 from .pixels import PixelAgent
 from .plan import OUTCOME, Job, Outcome, Plan, in_turn, read, write
@@ -63,7 +63,7 @@ def _score(plan: Plan, job: Job, work: Path, device: str, interim: Interim) -> d
         if job.arm == "pixels":
             player = PixelAgent(pool, settings, folder, budget, job.seed, device)
             player.train()
-            cost = {"env_steps": player.env.env_steps, "seconds": budget.elapsed, "curve": _curve(folder, 0)}
+            cost = {"env_steps": player.collector.steps, "seconds": budget.elapsed, "curve": _curve(folder, 0)}
         elif job.arm != "random":
             player, cost = _train(pool, plan, job, settings, work, budget, device, interim)
         first = _TRIAL_EPISODES if job.trial else _TABLE_EPISODES

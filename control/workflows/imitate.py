@@ -1,13 +1,16 @@
 """`latentpilot train-agent --demos` with no env."""
 
 import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import torch
 from msgspec.structs import replace
 
 from ...ae.device import torch_threads
+from ...ae.outside.standardise import standardise_on
 from ...ae.store import Encoders, encoders_for, load_encoders
 from ...ae.training.train import train_encoder
 from ...data.dataset.reader import Dataset
@@ -17,7 +20,7 @@ from ...data.errors import LatentpilotError
 from ...data.importers.opening import open_frames
 from ...data.schema import Schema, Sensor
 from ...data.system.budget import Budget, stop_gently, stop_requested
-from ...data.system.files import OutputFolder, PathLike
+from ...data.system.files import OutputFolder, PathLike, as_paths
 from ...data.system.resources import usable_cores
 from ..agent.agent import Interface
 from ..agent.numbers import standardised
@@ -25,8 +28,9 @@ from ..agent.policy_input import PolicyInput
 from ..agent.store import AGENT_FILES, save_policy, start_folder
 from ..config.resolve import Overrides, resolve
 from ..config.settings import Settings
-from ..learning import imitation
-from ..learning.demos import sensor_columns, watch
+from ..replay.recordings import camera_names, prefill, sensor_columns
+from ..replay.replay import Replay, Source
+from ..training import imitation
 
 _MOST_CLASSES = 32
 
@@ -48,7 +52,7 @@ class Imitation:
 
 @stop_gently()
 def imitate(
-    demos: PathLike,
+    demos: PathLike | Sequence[PathLike],
     encoder: Encoders | None,
     out: PathLike,
     *,
@@ -62,23 +66,25 @@ def imitate(
 ) -> Imitation:
     """Make an agent that acts as the recorded driver did. With no `encoder`, one is trained on the recording first."""
     budget, output = Budget.of(None, minutes), OutputFolder(out, AGENT_FILES, force)
-    with open_frames(demos) as dataset, output:
+    with open_frames(*as_paths(demos)) as dataset, output:
         if "action" not in dataset.columns:
-            raise LatentpilotError(f"{demos} holds no actions, so there is nothing to imitate.")
+            raise LatentpilotError(f"{dataset} holds no actions, so there is nothing to imitate.")
         recipe = dataset.recipe or Recipe("")
         chosen = resolve(recipe.id, config, settings, recipe, imitation={"steps": steps})
         schema, actions = _schema(dataset, chosen.env), dataset.actions or _guess_actions(dataset)
         schema = standardised(schema, sensor_columns(dataset, schema))
         encoders = encoders_for(
-            schema.cameras, encoder or _learn_to_see(dataset, chosen, budget, seed, device), str(demos)
+            schema.cameras, encoder or _learn_to_see(dataset, chosen, budget, seed, device), str(dataset)
         )
+        encoders = standardise_on(encoders, dataset, camera_names(dataset, schema))
         interface = Interface(chosen.env, schema, actions, chosen.agent.history, guessed_actions=not dataset.actions)
         inputs = PolicyInput(schema, encoders, actions.space, interface.history)
+        # An episode's last action may need a row of its own.
+        replay = Replay(len(dataset) + dataset.episodes, 0, actions.axes, inputs)
         with torch_threads(usable_cores()):
-            recorded = watch(dataset, inputs, actions, chosen.env.repeat)
-        with torch_threads(1):
-            hidden = inputs.from_action & imitation.repeats_itself(recorded.choices)
-            policy, errors = imitation.imitate(recorded, ~hidden, actions, chosen.imitation, budget, seed)
+            prefill(replay, dataset, actions, chosen.env, Source.DEMONSTRATION, with_rewards=False, actions_alone=True)
+        with torch_threads(1), torch.random.fork_rng([]):
+            policy, errors = imitation.imitate(replay, actions, chosen.imitation, budget, seed)
         start_folder(output.path, interface, encoders, chosen, seed)
         save_policy(output.path, policy, 0)
     return Imitation(output.path, *errors, 0, budget.elapsed, stop_requested())

@@ -13,7 +13,7 @@ from toy_envs import Echo, Signs
 from latentpilot import control
 from latentpilot.ae import load_encoder
 from latentpilot.control.config.resolve import resolve
-from latentpilot.control.learning.algorithms import build_model, choose_algorithm, greedy_policy
+from latentpilot.control.learners.build import build_model, choose_algorithm, greedy_policy
 from latentpilot.control.learning.fast import FastDDPG, FastDQN, FastTD3
 from latentpilot.data import LatentpilotError, Recipe
 from latentpilot.data.envs.actions import map_actions
@@ -107,7 +107,7 @@ def test_an_unfit_algorithm_names_those_that_fit(space, agent, message):
 @pytest.mark.parametrize("algo", ["td3", "a2c", "recurrent-ppo"])
 def test_the_policy_changes_and_the_encoder_does_not(tmp_path, reach, reach_run, algo, monkeypatch):
     # The later policy is kept, whatever one episode says of it.
-    monkeypatch.setattr("latentpilot.control.learning.session.pstdev", lambda _: np.inf)
+    monkeypatch.setattr("latentpilot.control.training.agent_trainer.pstdev", lambda _: np.inf)
     settings = {"workers": 1, "agent.evaluations": 1, "agent.eval_episodes": 1, "ppo.rollout": 64, "ppo.epochs": 1}
     encoder = load_encoder(reach_run.encoder)
     before, agents = copy.deepcopy(encoder.state_dict()), []

@@ -8,9 +8,9 @@ from stable_baselines3.common.vec_env import DummyVecEnv
 from latentpilot import control
 from latentpilot.ae import load_encoder
 from latentpilot.control import VecEncode
-from latentpilot.control.learning.demos import fill_replay, watch
-from latentpilot.control.learning.imitation import repeats_itself
-from latentpilot.control.learning.replay import Replay
+from latentpilot.control.learners.imitation import repeats_itself
+from latentpilot.control.replay.recordings import fill_replay, watch
+from latentpilot.control.replay.replay import Replay
 from latentpilot.data import Dataset, LatentpilotError, Recipe, import_frames
 from latentpilot.data.envs.actions import map_actions
 from latentpilot.data.envs.examples import Reach

@@ -28,7 +28,7 @@ from latentpilot.control.agent.policy_input import PolicyInput
 from latentpilot.control.agent.store import save_policy, start_folder
 from latentpilot.control.config.resolve import resolve
 from latentpilot.control.exporting.resize import PortableResize
-from latentpilot.control.learning.algorithms import build_model, greedy_policy
+from latentpilot.control.learners.build import build_model, greedy_policy
 from latentpilot.data import Dataset, LatentpilotError, Recipe, make_env
 from latentpilot.data.dataset.writer import DatasetWriter
 from latentpilot.data.envs.player import Player

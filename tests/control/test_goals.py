@@ -13,9 +13,9 @@ from latentpilot.ae import load_encoder, load_encoders
 from latentpilot.ae.snapshot import load_snapshot
 from latentpilot.control import HerReplay, VecEncode
 from latentpilot.control.config.resolve import resolve
-from latentpilot.control.learning.hindsight import GoalReplay, Hindsight
 from latentpilot.control.learning.readiness import build
-from latentpilot.control.pool_env import PoolVecEnv
+from latentpilot.control.replay.hindsight import GoalReplay, Hindsight
+from latentpilot.control.training.collector import PoolVecEnv
 from latentpilot.control.training.sensors import measure_sensors
 from latentpilot.data import EnvPool, FlatKeys, LatentpilotError
 from latentpilot.data.envs.examples.arm import ArmGoal

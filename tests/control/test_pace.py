@@ -1,7 +1,7 @@
 import pytest
 
-from latentpilot.control.learning.pace import Pace
-from latentpilot.control.pool_env import PoolVecEnv
+from latentpilot.control.training.collector import PoolVecEnv
+from latentpilot.control.training.schedule import Pace
 from latentpilot.data import EnvPool, Recipe
 from latentpilot.data.envs.player import Episode
 from latentpilot.data.system.budget import Budget

@@ -12,7 +12,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv
 from torch import nn
 from toy_envs import Signs
 
-from latentpilot.control.learning.algorithms import end_episodes
+from latentpilot.control.learners.build import end_episodes
 from latentpilot.control.learning.ppo import FastPPO
 
 SPACES = {

@@ -12,7 +12,7 @@ from real_envs import MAX_CHANGE, NEUTRAL, PATIENCE, Robot, until
 from latentpilot import control
 from latentpilot.ae.snapshot import load_snapshot
 from latentpilot.control.config.resolve import resolve
-from latentpilot.control.learning.algorithms import choose_algorithm
+from latentpilot.control.learners.build import choose_algorithm
 from latentpilot.data import Dataset, LatentpilotError
 from latentpilot.data.envs.actions import ActionMap
 from latentpilot.data.envs.examples.puck import Puck

@@ -6,7 +6,7 @@ from gymnasium import spaces
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from latentpilot.control.learning.replay import Replay
+from latentpilot.control.replay.replay import Replay
 
 GAMMA = 0.9
 ENDINGS = st.sampled_from([None, None, None, "terminated", "truncated"])

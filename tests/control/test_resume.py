@@ -15,10 +15,10 @@ from latentpilot.ae import load_encoder
 from latentpilot.ae.snapshot import load_snapshot, save_snapshot
 from latentpilot.ae.training.trainer import Trainer
 from latentpilot.control.config.resolve import resolve
-from latentpilot.control.learning import session
-from latentpilot.control.learning.algorithms import build_model, end_episodes
-from latentpilot.control.learning.checkpoint import model_state, restore_model
-from latentpilot.control.learning.hindsight import Hindsight
+from latentpilot.control.learners.build import build_model, end_episodes
+from latentpilot.control.replay.hindsight import Hindsight
+from latentpilot.control.training import agent_trainer as session
+from latentpilot.control.training.checkpoint import model_state, restore_model
 from latentpilot.data import Dataset, LatentpilotError
 from latentpilot.data.system.files import locked
 

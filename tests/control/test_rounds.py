@@ -13,13 +13,13 @@ from latentpilot import control
 from latentpilot.ae import load_encoder
 from latentpilot.ae.snapshot import load_snapshot
 from latentpilot.control.config.resolve import resolve
-from latentpilot.control.learning import session
-from latentpilot.control.learning.algorithms import build_model, greedy_policy
-from latentpilot.control.learning.demos import watch
-from latentpilot.control.learning.off_policy import OffPolicy
-from latentpilot.control.learning.rounds import Rounds
+from latentpilot.control.learners.build import build_model, greedy_policy
+from latentpilot.control.learners.off_policy import OffPolicy
 from latentpilot.control.learning.transplant import transplant
+from latentpilot.control.replay.recordings import watch
 from latentpilot.control.tape import Tape
+from latentpilot.control.training import agent_trainer as session
+from latentpilot.control.training.refresh import Rounds
 from latentpilot.data import Dataset, Recipe
 from latentpilot.data.envs.actions import map_actions
 from latentpilot.data.envs.examples import Reach

@@ -74,7 +74,7 @@ def test_the_agent_folder_has_logs_and_holds_the_best_agent(reach_run):
 
 
 def test_a_collapsed_policy_does_not_replace_a_better_one(tmp_path, reach_run, reach, monkeypatch):
-    from latentpilot.control.learning import session
+    from latentpilot.control.training import agent_trainer as session
 
     made, real = [], session.greedy_policy
 
