@@ -134,7 +134,7 @@ def _off_policy(
     target = settings.sac.target_entropy
     entropy = {
         "ent_coef": f"auto_{settings.sac.initial_entropy_weight}",
-        "target_entropy": "auto" if target is None else target,
+        "target_entropy": -actions.axes if target is None else target,
     }
     return options | entropy | {"use_sde": settings.agent.sde}
 

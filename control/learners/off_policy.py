@@ -94,12 +94,11 @@ class OffPolicyLearner(Sb3Learner):
     def figures(self) -> dict[str, float]:
         return super().figures() | ({"rollout/exploration_rate": self._epsilon()} if self._classes else {})
 
-    def _actor(self) -> list[Any]:
-        actor = self.model.actor
-        return [*actor.latent_pi, actor.mu] if hasattr(actor, "latent_pi") else list(actor.mu)
-
     def policy(self) -> Policy:
-        return self._export(self.model.q_net.q_net, "argmax") if self._classes else self._export(self._actor(), "tanh")
+        if self._classes:
+            return self._export(self.model.q_net.q_net, "argmax")
+        actor = self.model.actor
+        return self._export([*actor.latent_pi, actor.mu] if hasattr(actor, "latent_pi") else actor.mu, "tanh")
 
     def _probes(self, inputs: Tensor) -> Tensor:
         if self._classes:

@@ -126,7 +126,7 @@ class OnPolicyLearner(Sb3Learner):
 
 
 class RecurrentLearner(OnPolicyLearner):
-    """A memory is the hidden and the cell state of the actor's LSTM, and those of the critic's, as (2, 2, 1, envs, n)."""
+    """A memory is the hidden and cell states of the actor's LSTM and of the critic's, as (2, 2, 1, envs, n)."""
 
     def _states(self, memory: Tensor) -> Any:
         return type(self.model._last_lstm_states)(*map(tuple, memory))

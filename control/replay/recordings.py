@@ -1,5 +1,7 @@
 """Puts a dataset into a replay, as the decisions that a policy would have made of it."""
 
+from typing import Any
+
 import numpy as np
 
 from ...data.dataset.reader import Dataset
@@ -57,7 +59,7 @@ def prefill(
     with_rewards: bool = True,
     actions_alone: bool = False,
 ) -> None:
-    """Some formats have no frame after an episode's last action. It counts if nothing could follow, or `actions_alone`."""
+    """A last action with no frame after it counts only if nothing could follow, or with `actions_alone`."""
     assert replay.policy_input
     check_recording(dataset, replay, actions, with_rewards)
     schema, rows = replay.policy_input.schema, _decisions(dataset, recipe.repeat)
@@ -76,10 +78,10 @@ def prefill(
     ends = terminal[now] & (~acted[now] | (now == before)) & (not recipe.endless)
     choices = np.where(acted[:, None], actions.from_env(np.nan_to_num(taken)), 0)[before]
     paid = np.nan_to_num(rewards[before])
-    columns = choices, paid.clip(max=recipe.reward_cap or np.inf), paid, ends, np.full(len(rows), source)
+    columns: Any = choices, paid.clip(max=recipe.reward_cap or np.inf), paid, ends, np.full(len(rows), source)
     for start in range(0, len(rows), ENCODED_AT_ONCE):
         part = slice(start, start + ENCODED_AT_ONCE)
-        step = Step(observations(dataset, schema, rows[part], sensors), *(column[part] for column in columns))
+        step = Step(observations(dataset, schema, rows[part], sensors), *[column[part] for column in columns])
         replay.add_recorded(step, opens[part], known[part])
     if source == Source.DEMONSTRATION:
         replay.demos = replay.added

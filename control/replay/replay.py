@@ -137,7 +137,8 @@ class Replay:
         self._open(slots[opens])
         self.episode[slots] = self.episodes - 1 - opens.sum() + opens.cumsum()
         self.actions[slots] = step.choices
-        self._link(slots, np.flatnonzero(known), Step(step.observation, *(part[known] for part in step[1:6])))
+        arrived: list[Any] = [part[known] for part in step[1:6]]
+        self._link(slots, np.flatnonzero(known), Step(step.observation, *arrived))
         self.recorded = self.added
 
     def _allot(self, rows: int) -> Rows:
@@ -198,12 +199,8 @@ class Replay:
 
     def _forget(self, before: int) -> None:
         """Drop the transitions that need any row before this one."""
-        while before > 0 and len(self) and self.arrival(self.oldest) < before + self._margin:
+        while before > 0 and len(self) and self.arrivals[self.oldest % self._size] < before + self._margin:
             self.oldest += 1
-
-    def arrival(self, transition: int) -> int:
-        """The number of the row that it led to."""
-        return int(self.arrivals[transition % self._size])
 
     def rows_with_frames(self, since: int = 0) -> Rows:
         """By their numbers, which count up for ever."""

@@ -43,7 +43,8 @@ def _flattener(spec: FrameSpec) -> Encoder:
     """Its "latent" is the frame as an encoder would see it."""
     shape = ModuleArchitecture(size := spec.hwc[2] * math.prod(spec.seen))
     return Encoder(
-        EncoderInfo(spec, shape, Statistics((0.0,) * size, *[(1.0,) * size] * 2)), ModuleNetwork(shape, nn.Flatten())
+        EncoderInfo(spec, shape, Statistics((0.0,) * size, (1.0,) * size, (1.0,) * size)),
+        ModuleNetwork(shape, nn.Flatten()),
     )
 
 

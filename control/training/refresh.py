@@ -64,7 +64,7 @@ class Refresher:
         self._replay, self._learner, self._origin = replay, learner, origin
         self._settings, self._folder, self._seed = settings, folder, seed
         # The latest stage that has been considered, and the first row that came after that.
-        self._stage, self._judged = 1, 0
+        self._stage, self._judged = 1, None
         if origin and round < settings.rounds:
             replay.frames = FrameBuffer(folder, settings.frames_mb << 20)
 
@@ -75,8 +75,9 @@ class Refresher:
     def consider(self, stage: int, budget: Budget) -> bool:
         """Once in each stage but the first, begin a new round if the latest frames have drifted, and say if so."""
         replay, start = self._replay, time.perf_counter()
+        # A recording is not the agent's own.
+        self._judged = replay.count if self._judged is None else self._judged
         recent = replay.rows_with_frames(self._judged)
-        recent = recent[recent > replay.arrival(replay.recorded - 1)] if replay.recorded > replay.oldest else recent
         if stage <= self._stage or not self._origin or len(recent) < _LEAST_NEW:
             self._stage = stage
             return False

@@ -4,88 +4,19 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from sb3_contrib import TQC, RecurrentPPO
-from stable_baselines3 import A2C, DDPG, DQN, PPO, SAC, TD3
-from stable_baselines3.common.logger import Logger
-from stable_baselines3.common.vec_env import DummyVecEnv
-from toy_envs import Echo, Signs
 
 from latentpilot import control
 from latentpilot.ae import load_encoder
 from latentpilot.control.config.resolve import resolve
-from latentpilot.control.learners.build import build_model, choose_algorithm, greedy_policy
-from latentpilot.control.learning.fast import FastDDPG, FastDQN, FastTD3
-from latentpilot.data import LatentpilotError, Recipe
+from latentpilot.control.learners.build import choose_algorithm
+from latentpilot.control.training.collector import PoolCollector
+from latentpilot.control.training.schedule import EvalCost, EvalSchedule
+from latentpilot.data import EnvPool, LatentpilotError, Recipe
 from latentpilot.data.envs.actions import map_actions
+from latentpilot.data.envs.player import Episode
+from latentpilot.data.system.budget import Budget
 
 pytestmark = pytest.mark.usefixtures("one_thread")
-
-
-def discrete():
-    return Signs(spaces.Discrete(3))
-
-
-@pytest.mark.parametrize(
-    ("fast", "stock", "env", "settings"),
-    [
-        (FastTD3, TD3, Echo, {}),
-        (FastTD3, TD3, Echo, {"layer_norm": True, "n_steps": 3, "policy_delay": 3, "tau": 0.2}),
-        (FastDDPG, DDPG, Echo, {}),
-        (FastDQN, DQN, discrete, {"train_freq": 1}),
-        (FastDQN, DQN, discrete, {"n_steps": 2, "max_grad_norm": 0.05, "target_update_interval": 4, "tau": 0.5}),
-    ],
-)
-def test_updates_match_stock(fast, stock, env, settings):
-    def make(kind, policy, **options):
-        small = {"policy_kwargs": {"net_arch": [32, 24]}, "batch_size": 32, "buffer_size": 500, "learning_starts": 60}
-        model = kind(policy, DummyVecEnv([env] * 2), seed=0, device="cpu", learning_rate=3e-3, **small, **options)
-        model.set_logger(Logger(None, []))
-        return model
-
-    ours = make(fast, "MlpPolicy", **settings).learn(100)
-    theirs = make(stock, ours.policy_class, **{k: v for k, v in settings.items() if k != "layer_norm"})
-    theirs.set_parameters(copy.deepcopy(ours.get_parameters()))
-    theirs.replay_buffer, theirs._n_updates = ours.replay_buffer, ours._n_updates
-    for model in (ours, theirs):
-        model.logger.name_to_value.clear()
-        for seed in range(6):
-            torch.manual_seed(seed)
-            model.train(1, 32)
-    assert ours.logger.name_to_value == pytest.approx(theirs.logger.name_to_value, rel=1e-4)
-    torch.testing.assert_close(ours.policy.state_dict(), theirs.policy.state_dict(), rtol=1e-3, atol=2e-5)
-
-
-@pytest.mark.parametrize(
-    ("algo", "stock", "sde", "steps"),
-    [
-        ("td3", TD3, False, 800),
-        ("ddpg", DDPG, False, 600),
-        ("dqn", DQN, False, 800),
-        ("tqc", TQC, False, 500),
-        ("sac", SAC, True, 600),
-        ("a2c", A2C, False, 2000),
-        ("a2c", A2C, True, 3000),
-        ("ppo", PPO, True, 1500),
-        ("recurrent-ppo", RecurrentPPO, False, 1000),
-    ],
-)
-def test_each_algorithm_learns_and_its_policy_and_zip_act_as_it_does(tmp_path, algo, stock, sde, steps):
-    space = spaces.Discrete(2) if algo in ("dqn", "recurrent-ppo") else spaces.Box(-1, 1, (1,))
-    quick = {"hidden": [16], "gamma": 0.1, "learning_rate": 5e-3}
-    replay = quick | {"learning_starts": 100, "batch_size": 32, "updates_per_step": 0.5, "buffer_size": 5000}
-    sections = dict.fromkeys(("sac", "td3", "dqn"), replay) | {"a2c": quick, "agent": {"sde": sde}}
-    settings = resolve("", overrides=sections | {"ppo": quick | {"rollout": 128, "epochs": 4, "lstm_size": 16}})
-    model = build_model(DummyVecEnv([lambda: Signs(space)] * 4), settings, algo, 0, torch.device("cpu")).learn(steps)
-    model.save(tmp_path / "model.zip")
-    loaded, policy = stock.load(tmp_path / "model.zip"), greedy_policy(model, map_actions(space, Recipe("")))
-
-    memory, state, right = policy.initial_memory(50), None, []
-    for states in np.random.default_rng(0).uniform(-1, 1, (4, 50, 5)).astype(np.float32):
-        ours, memory = policy(torch.from_numpy(states), memory)
-        theirs, state = loaded.predict(states, state, deterministic=True)
-        np.testing.assert_allclose(ours.ravel(), theirs.ravel(), atol=1e-5)
-        right.append((theirs.ravel() > 0) == (states[:, 0] > 0))
-    assert np.mean(right) > 0.8
 
 
 @pytest.mark.parametrize(
@@ -107,8 +38,9 @@ def test_an_unfit_algorithm_names_those_that_fit(space, agent, message):
 @pytest.mark.parametrize("algo", ["td3", "a2c", "recurrent-ppo"])
 def test_the_policy_changes_and_the_encoder_does_not(tmp_path, reach, reach_run, algo, monkeypatch):
     # The later policy is kept, whatever one episode says of it.
-    monkeypatch.setattr("latentpilot.control.training.agent_trainer.pstdev", lambda _: np.inf)
-    settings = {"workers": 1, "agent.evaluations": 1, "agent.eval_episodes": 1, "ppo.rollout": 64, "ppo.epochs": 1}
+    monkeypatch.setattr("latentpilot.control.training.loop.pstdev", lambda _: np.inf)
+    settings = {"workers": 1, "agent.evaluations": 1, "agent.eval_episodes": 1}
+    settings |= {"ppo.rollout": 64, "ppo.epochs": 1} if "ppo" in algo else {}
     encoder = load_encoder(reach_run.encoder)
     before, agents = copy.deepcopy(encoder.state_dict()), []
     for steps, resume in ((40, False), (300, True)):
@@ -118,3 +50,18 @@ def test_the_policy_changes_and_the_encoder_does_not(tmp_path, reach, reach_run,
         assert not torch.equal(early, late)
     for frozen in (encoder, agents[1].policy_input.encoders["image"]):
         torch.testing.assert_close(frozen.state_dict(), before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("episodes", [1, 2])
+def test_the_time_kept_back_is_near_what_evaluations_cost_despite_one_long_episode(episodes):
+    with EnvPool(Recipe("latentpilot/Reach-v0", max_episode_steps=100_000), 2) as pool:
+        schedule = EvalSchedule(Budget(seconds=1000), PoolCollector(pool, 0), 4)
+    cost, schedule.collector.steps = EvalCost(schedule, pool, episodes, later=1), 100_000
+    schedule.budget.spend(500)
+    cost.note_evaluation([Episode(0, 1000, None)] * episodes, 1000 * episodes, seconds=10)
+    cost.note_training([Episode(0, 500, None)] * 19 + [Episode(0, 10_000, None)])
+    # Two evaluations of ten seconds are still to come.
+    schedule.budget.spend(460)
+    assert not schedule.over()
+    schedule.budget.spend(20)
+    assert schedule.over()

@@ -6,11 +6,11 @@ from gymnasium import spaces
 from stable_baselines3.common.vec_env import DummyVecEnv
 
 from latentpilot import control
-from latentpilot.ae import load_encoder
+from latentpilot.ae import load_encoder, module_encoder
 from latentpilot.control import VecEncode
-from latentpilot.control.learners.imitation import repeats_itself
-from latentpilot.control.replay.recordings import fill_replay, watch
-from latentpilot.control.replay.replay import Replay
+from latentpilot.control.replay.recordings import prefill
+from latentpilot.control.replay.replay import Replay, Source
+from latentpilot.control.training.imitation import repeats_itself
 from latentpilot.data import Dataset, LatentpilotError, Recipe, import_frames
 from latentpilot.data.envs.actions import map_actions
 from latentpilot.data.envs.examples import Reach
@@ -83,13 +83,14 @@ def test_the_replay_holds_what_the_agent_would_have_seen(tmp_path, reach_run, re
         expected.append(np.r_[before, action, reward, info.get("terminal_observation", after)])
         before = after
 
-    replay = Replay(1000, venv.observation_space, ACTIONS.space, "cpu", n_envs=4)
-    assert fill_replay(replay, dataset, watch(dataset, venv.policy_input, ACTIONS, repeat), 0.5, True) == len(expected)
-    batch = replay.sample(2000)
-    rows = torch.cat([batch.observations, batch.actions, batch.rewards, batch.next_observations], 1)
+    replay = Replay(1000, 4, 2, venv.policy_input, reward_scale=1, seed=0)
+    prefill(replay, dataset, ACTIONS, Recipe("", repeat=repeat), Source.DEMONSTRATION)
+    assert len(replay) == replay.demos == len(expected)
+    both, actions, rewards, discounts = (part[0] for part in replay.sample(1, 2000, 0.9))
+    rows = torch.cat([both[:2000], actions, rewards, both[2000:]], 1)
     distances = torch.cdist(rows.double(), torch.tensor(np.array(expected)).double())
     assert distances.amin(0).max() < 0.01 and distances.amin(1).max() < 0.01
-    assert not batch.dones.any()
+    assert discounts.all()
 
 
 def test_recorded_pedals_map_back_to_one_axis():
@@ -103,3 +104,18 @@ def test_a_driver_who_holds_the_wheel_is_told_from_one_who_flicks_it():
     flicks = np.random.default_rng(0).uniform(-1, 1, (200, 2)).astype(np.float32)
     assert not repeats_itself(flicks)
     assert repeats_itself(np.stack([flicks[:, 0], flicks[:20, 1].repeat(10)], 1))
+
+
+def test_several_recordings_add_up_and_an_outside_encoders_features_are_standardised(tmp_path, recording):
+    torch.manual_seed(0)
+    network = torch.nn.Sequential(torch.nn.Conv2d(3, 2, 16, 16), torch.nn.Flatten())
+    network[0].bias.data += 1000
+    encoder = module_encoder(network, Reach().reset(seed=0)[0])
+    parts = [drive(tmp_path / name, 1) for name in "ab"]
+    with pytest.raises(LatentpilotError, match="Only 10 frames"):
+        control.imitate(parts[0], encoder, tmp_path / "agent", steps=5, settings={"env.repeat": 2})
+    control.imitate(parts, encoder, tmp_path / "agent", steps=5, settings={"env.repeat": 2})
+    latents = (
+        control.load_agent(tmp_path / "agent").policy_input.encoders["image"].encode(np.load(parts[0] / "0.npz")["obs"])
+    )
+    assert np.abs(latents.mean(0)).max() < 0.1 and 0.5 < latents.std() < 1.5

@@ -13,7 +13,6 @@ import onnxruntime
 import pytest
 import torch
 from msgspec.structs import replace
-from stable_baselines3.common.vec_env import DummyVecEnv
 from torch import nn
 from typer.testing import CliRunner
 
@@ -28,7 +27,7 @@ from latentpilot.control.agent.policy_input import PolicyInput
 from latentpilot.control.agent.store import save_policy, start_folder
 from latentpilot.control.config.resolve import resolve
 from latentpilot.control.exporting.resize import PortableResize
-from latentpilot.control.learners.build import build_model, greedy_policy
+from latentpilot.control.learners.build import build_learner
 from latentpilot.data import Dataset, LatentpilotError, Recipe, make_env
 from latentpilot.data.dataset.writer import DatasetWriter
 from latentpilot.data.envs.player import Player
@@ -39,9 +38,8 @@ ROOT = Path(__file__).parents[2]
 LATENTS = 6
 
 
-class Shapes(gym.Env):
-    def __init__(self, inputs, actions):
-        self.observation_space, self.action_space = gym.spaces.Box(-9, 9, (inputs,)), actions
+def __init__(self, inputs, actions):
+    self.observation_space, self.action_space = gym.spaces.Box(-9, 9, (inputs,)), actions
 
 
 def untrained(spec):
@@ -72,8 +70,7 @@ def make_agent(folder, recipe, algo, history=2, encoder=untrained):
     size = PolicyInput(schema, encoders, actions.space, history).size
     small = {"hidden": [16], "buffer_size": 1000}
     settings = resolve("", overrides=dict.fromkeys(("sac", "td3", "dqn"), small) | {"ppo.lstm_size": 8})
-    model = build_model(DummyVecEnv([lambda: Shapes(size, actions.space)]), settings, algo, 0, torch.device("cpu"))
-    policy = greedy_policy(model, actions)
+    policy = build_learner(settings, algo, size, actions, 1, 0, torch.device("cpu")).policy()
     # A new policy hardly heeds its input.
     weight, bias = policy.layers[-1]
     weight.normal_(0, weight.shape[1] ** -0.5)

@@ -3,21 +3,15 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from stable_baselines3 import DDPG, SAC, HerReplayBuffer
 from stable_baselines3.common.env_util import make_vec_env
 
 from latentpilot import control
-from latentpilot.ae import load_encoder, load_encoders
+from latentpilot.ae import load_encoders
 from latentpilot.ae.snapshot import load_snapshot
 from latentpilot.control import HerReplay, VecEncode
-from latentpilot.control.config.resolve import resolve
-from latentpilot.control.learning.readiness import build
-from latentpilot.control.replay.hindsight import GoalReplay, Hindsight
-from latentpilot.control.training.collector import PoolVecEnv
-from latentpilot.control.training.sensors import measure_sensors
-from latentpilot.data import EnvPool, FlatKeys, LatentpilotError
+from latentpilot.control.replay.replay import Replay
+from latentpilot.data import FlatKeys, LatentpilotError
 from latentpilot.data.envs.examples.arm import ArmGoal
 from latentpilot.data.envs.examples.goals import ImageGoal
 from latentpilot.data.envs.goal_reward import GoalReward, pack_info, unpack_info
@@ -47,7 +41,7 @@ def test_pictured_goals_are_reached_with_no_threshold_set(pictured_run):
     first, *others = (encoder.state_dict() for encoder in load_encoders(pictured_run.encoder).values())
     for other in others:
         torch.testing.assert_close(first, other, rtol=0, atol=0)
-    observations = load_snapshot(pictured_run.agent / "checkpoint.safetensors")["model"]["replay"]["tables"][0]
+    observations = load_snapshot(pictured_run.agent / "checkpoint.safetensors")["replay"]["tables"]["inputs"]
     assert observations.shape[1] == 2 * 8 + 2 + 3 * 8
 
 
@@ -59,6 +53,8 @@ def test_in_a_script_real_and_relabelled_pictured_rewards_are_one_function(pictu
     reached, wanted = (batch.next_observations[key].numpy() for key in ("achieved_goal", "desired_goal"))
     (expected,) = venv.env_method("compute_reward", reached, wanted, [{}] * 200, indices=[0])
     np.testing.assert_allclose(batch.rewards.ravel(), expected, atol=1e-6)
+    named = {"info": {}, "desired_goal": wanted, "achieved_goal": reached}
+    np.testing.assert_array_equal(venv.env_method("compute_reward", **named, indices=[0])[0], expected)
     assert expected.max() == pytest.approx(0, abs=1e-4) and expected.min() < -0.7
 
 
@@ -72,55 +68,28 @@ def test_in_a_script_nested_goals_need_no_warm_up_and_keep_their_info(arm_encode
     torch.testing.assert_close(batch.rewards.ravel(), -missed.float() - batch.actions.square().mean(1))
 
 
+def test_compute_reward_takes_its_goals_by_name_in_any_order(arm_encoder):
+    class Lopsided(ArmGoal):
+        def compute_reward(self, achieved, desired, info):
+            return (achieved - 2 * desired).sum(-1)
+
+    venv = VecEncode(make_vec_env(lambda: FlatKeys(Lopsided()), 1), arm_encoder)
+    goals = {"desired_goal": np.float32([[0.25, 0]]), "info": [{}], "achieved_goal": np.float32([[0.75, 0]])}
+    assert venv.env_method("compute_reward", **goals)[0] == [0.25]
+
+
 @pytest.mark.parametrize("nested", [True, False])
-def test_rewards_agree_under_action_repeat_and_a_penalty_from_info(arm_encoder, nested):
-    overrides = {
-        "env.repeat": 3,
-        "env.args": {"penalty": 1, "nested": nested},
-        "agent.her": True,
-        "sac.learning_starts": 4,
-    }
-    chosen, encoder = resolve(ARM, overrides=overrides), load_encoder(arm_encoder)
-    with EnvPool(chosen.env, 2) as pool:
-        env = PoolVecEnv(pool, 0, with_info=True)
-        schema = measure_sensors(env, 0, 6000)
-        venv, model = build(env, schema, dict.fromkeys(schema.cameras, encoder), chosen, "sac", 0, torch.device("cpu"))
-        # An episode is ten decisions of two envs.
-        assert model.learn(16)._n_updates == 0
-        assert model.learn(24, reset_num_timesteps=False)._n_updates > 0
-        batch = model.replay.sample(500)
-    after, restore = batch.next_observations.numpy(), venv.policy_input.numbers["achieved_goal"].restore
+def test_rewards_agree_under_action_repeat_and_a_penalty_from_info(tmp_path, arm_encoder, nested, monkeypatch):
+    chosen = {"env.repeat": 3, "env.args": {"penalty": 1, "nested": nested}, "workers": 2, "agent.evaluations": 1}
+    chosen |= {"sac.reward_scale": 1, "sac.hidden": [8], "sac.batch_size": 500, "sac.updates_per_step": 0.1}
+    batches, sample = [], Replay.sample
+    monkeypatch.setattr(Replay, "sample", lambda *arguments: batches.append(sample(*arguments)) or batches[-1])
+    control.train_agent(ARM, arm_encoder, tmp_path, her=True, steps=600, settings=chosen | {"agent.eval_episodes": 1})
+    both, actions, rewards, _ = (part[0].numpy() for part in batches[-1])
+    after, restore = both[500:], control.load_agent(tmp_path).policy_input.numbers["achieved_goal"].restore
     missed = np.linalg.norm(restore(after[:, -4:-2]) - restore(after[:, -2:]), axis=1) >= 0.12
-    np.testing.assert_allclose(
-        batch.rewards.ravel(), -1.0 * missed - np.square(batch.actions.numpy()).mean(1), atol=1e-5
-    )
+    np.testing.assert_allclose(rewards.ravel(), -1.0 * missed - np.square(actions).mean(1), atol=1e-5)
     assert 0.1 < missed.mean() < 0.95
-
-
-@settings(derandomize=True, deadline=None, max_examples=40)
-@given(st.sampled_from(["future", "final", "episode"]), st.integers(1, 3), st.integers(12, 40), st.integers(0, 99))
-def test_relabelled_goals_come_from_the_right_part_of_the_same_episode(strategy, envs, capacity, seed):
-    rng = np.random.default_rng(seed)
-    hindsight = Hindsight(2, lambda achieved, desired, infos: [unpack_info(i)["step"] for i in infos], strategy, 0.75)
-    replay = GoalReplay(capacity * envs, spaces.Box(-1, 1, (4,)), spaces.Box(-1, 1), "cpu", envs, 0.9, hindsight)
-    episodes, steps, lengths = np.arange(envs), np.zeros(envs, int), {}
-    for _ in range(50):
-        before, after = (np.stack([episodes, at, 0 * at - 1, 0 * at - 1], 1) for at in (steps, steps + 1))
-        done = (rng.random(envs) < 0.15) | (steps >= 7)
-        replay.add(before, after, np.zeros((envs, 1)), np.zeros(envs), done, [{"step": step} for step in steps])
-        lengths |= dict(zip(episodes.tolist(), (steps + 1).tolist(), strict=True))
-        episodes, steps = episodes + envs * done, np.where(done, 0, steps + 1)
-        if rng.random() < 0.05:
-            replay.end_episodes()
-            episodes, steps = episodes + envs, 0 * steps
-    batch = replay.sample(200)
-    (episode, step, goal_episode, goal_step), last = batch.next_observations.T.numpy(), slice(50, None)
-    assert torch.equal(batch.observations[:, 2:], batch.next_observations[:, 2:])
-    assert np.array_equal(batch.rewards.ravel(), step - 1)
-    assert (goal_episode[:50] == -1).all() and np.array_equal(goal_episode[last], episode[last])
-    ends = np.array([lengths[number] for number in episode[last]])
-    lowest = {"future": step[last], "final": ends, "episode": 1}[strategy]
-    assert ((lowest <= goal_step[last]) & (goal_step[last] <= ends)).all()
 
 
 @pytest.mark.parametrize(

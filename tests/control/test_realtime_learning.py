@@ -8,6 +8,7 @@ from contextlib import suppress
 import numpy as np
 import pytest
 from real_envs import MAX_CHANGE, NEUTRAL, PATIENCE, Robot, until
+from replays import assert_rows_match_frames, saved_replay
 
 from latentpilot import control
 from latentpilot.ae.snapshot import load_snapshot
@@ -56,12 +57,22 @@ def test_driving_goes_on_while_the_learner_stands_still(interrupted):
 
 
 def test_the_replay_holds_the_actions_that_were_applied(interrupted):
-    model = load_snapshot(interrupted["out"] / "agent" / "checkpoint.safetensors")["model"]
-    observations, outcomes, links = map(np.asarray, model["replay"]["tables"])
+    replay = saved_replay(interrupted["out"] / "agent")
+    rows, saved = replay.reached(), load_snapshot(interrupted["out"] / "agent" / "checkpoint.safetensors")
     sent = iter(interrupted["sent"])
-    assert len(outcomes) > 30 and model["counters"]["_n_updates"] > 0
-    assert all(any(np.allclose(held, action, atol=1e-6) for action in sent) for held in outcomes[:, :2])
-    np.testing.assert_array_equal(observations[links[:, 1], -2:], outcomes[:, :2])
+    assert len(rows) > replay.recorded + 30 and saved["learner"]["counters"]["_n_updates"] > 0
+    assert all(any(np.allclose(held, action, atol=1e-6) for action in sent) for held in replay.actions[rows])
+    np.testing.assert_array_equal(replay.inputs[rows, -2:], replay.actions[rows])
+
+
+def test_the_encoder_is_refreshed_between_a_real_envs_episodes(tmp_path):
+    robot, out = Robot(tmp_path), tmp_path / "run"
+    sets = "run.ae_steps=40", "run.drift_db=always", "agent.evaluations=2", "agent.eval_episodes=1", "sac.hidden=[16]"
+    words = [word for each in sets for word in ("--set", each)]
+    with robot.command("run", "--out", out, "--frames", 20, "--steps", 300, "--device", "cpu", *words) as process:
+        result = json.loads(process.communicate(timeout=3 * PATIENCE)[0])
+    assert result["rounds"] == 2 and len(assert_rows_match_frames(out / "agent")) > 200
+    robot.assert_safe()
 
 
 @pytest.mark.parametrize(("ending", "algo"), [("SIGTERM", "sac"), ("exception", "td3")])

@@ -3,22 +3,14 @@ import signal
 
 import numpy as np
 import pytest
-import torch
-from gymnasium import spaces
 from helpers import at_call, crash
-from stable_baselines3.common.logger import Logger
-from stable_baselines3.common.vec_env import DummyVecEnv
-from toy_envs import Signs
 
 from latentpilot import control
 from latentpilot.ae import load_encoder
-from latentpilot.ae.snapshot import load_snapshot, save_snapshot
+from latentpilot.ae.snapshot import load_snapshot
 from latentpilot.ae.training.trainer import Trainer
-from latentpilot.control.config.resolve import resolve
-from latentpilot.control.learners.build import build_model, end_episodes
-from latentpilot.control.replay.hindsight import Hindsight
-from latentpilot.control.training import agent_trainer as session
-from latentpilot.control.training.checkpoint import model_state, restore_model
+from latentpilot.control.training.agent_trainer import AgentTrainer
+from latentpilot.control.training.collector import PoolCollector
 from latentpilot.data import Dataset, LatentpilotError
 from latentpilot.data.system.files import locked
 
@@ -35,36 +27,6 @@ def given(tmp_path_factory):
     for seed, name in enumerate(("e", "other")):
         control.train_ae(folder / "frames", folder / name, steps=3, seed=seed, settings=SMALL_AE)
     return folder
-
-
-@pytest.mark.parametrize("algo", ["sac", "her", "td3", "dqn", "tqc", "ppo", "a2c"])
-def test_a_restored_algorithm_goes_on_bit_for_bit(tmp_path, algo):
-    space = spaces.Discrete(2) if algo == "dqn" else spaces.Box(-1, 1, (1,))
-    replay = {"hidden": [8], "learning_starts": 30, "batch_size": 8, "buffer_size": 70}
-    settings = resolve(
-        "", overrides=dict.fromkeys(("sac", "td3", "dqn"), replay) | {"ppo": {"rollout": 16, "epochs": 1}}
-    )
-    hindsight = (
-        Hindsight(1, lambda a, d, infos: np.abs(a - d).ravel() + list(map(len, infos))) if algo == "her" else None
-    )
-
-    def make(seed):
-        venv = DummyVecEnv([lambda: Signs(type(space)(2) if algo == "dqn" else spaces.Box(-1, 1, (1,)))] * 2)
-        model = build_model(venv, settings, algo.replace("her", "sac"), seed, torch.device("cpu"), hindsight)
-        model.set_logger(Logger(None, []))
-        return model
-
-    def go_on(model):
-        end_episodes(model)
-        model.env.seed(5)
-        return model.learn(40, reset_num_timesteps=False).policy.state_dict()
-
-    first = make(0).learn(100)
-    save_snapshot(tmp_path / "state", model_state(first))
-    expected, second = go_on(first), make(1)
-    restore_model(second, load_snapshot(tmp_path / "state"))
-    second.exploration_rate = getattr(first, "exploration_rate", 0)
-    torch.testing.assert_close(go_on(second), expected, rtol=0, atol=0)
 
 
 def test_a_resumed_autoencoder_equals_an_unbroken_one(tmp_path, given, monkeypatch):
@@ -91,7 +53,7 @@ def test_an_autoencoder_that_diverges_keeps_its_last_good_checkpoint(tmp_path, g
 
 def test_a_hang_up_is_resumed_with_its_settings_replay_and_logs(tmp_path, given, monkeypatch):
     with monkeypatch.context() as patch:
-        at_call(patch, session.Session, "_on_step", 250, lambda _: signal.raise_signal(signal.SIGHUP))
+        at_call(patch, PoolCollector, "receive", 250, lambda _: signal.raise_signal(signal.SIGHUP))
         assert control.train_agent(ENV, given / "e", tmp_path, steps=400, settings=QUICK).interrupted
     for env, encoder, settings, named in (
         (ENV, "other", {}, "another encoder"),
@@ -100,9 +62,9 @@ def test_a_hang_up_is_resumed_with_its_settings_replay_and_logs(tmp_path, given,
     ):
         with pytest.raises(LatentpilotError, match=named):
             control.train_agent(env, given / encoder, tmp_path, resume=True, settings=settings)
-    at_call(monkeypatch, session.Session, "_on_step", 160, crash)
+    at_call(monkeypatch, PoolCollector, "receive", 160, crash)
     assert 390 <= control.train_agent(ENV, given / "e", tmp_path, resume=True).env_steps <= 400
-    assert len(load_snapshot(tmp_path / "checkpoint.safetensors")["model"]["replay"]["first_rows"]) > 385
+    assert len(load_snapshot(tmp_path / "checkpoint.safetensors")["replay"]["tables"]["inputs"]) > 405
     steps = [int(row["time/env_steps"]) for row in csv.DictReader((tmp_path / "progress.csv").open())]
     assert steps == sorted(steps) and steps[0] < 10 and max(np.diff(steps)) < 10
     assert len(list(tmp_path.glob("events.*"))) == 1
@@ -122,11 +84,11 @@ def test_a_failing_env_ends_the_run_with_a_checkpoint(tmp_path, given, user_env,
 @pytest.mark.parametrize("algo", ["sac", "a2c"])
 def test_a_nan_loss_stops_the_run_and_keeps_the_last_good_checkpoint(tmp_path, given, monkeypatch, algo):
     at_call(
-        monkeypatch, session.Session, "_on_step", 250, lambda s: next(s.model.policy.parameters()).data.fill_(np.nan)
+        monkeypatch, AgentTrainer, "_report", 250, lambda s: next(s.learner.network.parameters()).data.fill_(np.nan)
     )
     with pytest.raises(LatentpilotError, match=r"no longer a number.*last good checkpoint"):
         control.train_agent(ENV, given / "e", tmp_path, algo=algo, steps=400, settings=QUICK)
-    weights = load_snapshot(tmp_path / "checkpoint.safetensors")["model"]["parameters"]["policy"]
+    weights = load_snapshot(tmp_path / "checkpoint.safetensors")["learner"]["parameters"]["policy"]
     assert all(tensor.isfinite().all() for tensor in weights.values())
     assert control.load_agent(tmp_path).policy.is_finite()
 
@@ -139,7 +101,7 @@ def test_a_full_disk_names_the_file_and_keeps_the_last_checkpoint(tmp_path, give
         size = (tmp_path / "checkpoint.safetensors").stat().st_size
         resource.setrlimit(resource.RLIMIT_FSIZE, (size, usual[1]))
 
-    at_call(monkeypatch, session.Session, "_checkpoint", 2, fill)
+    at_call(monkeypatch, AgentTrainer, "checkpoint", 2, fill)
     try:
         with pytest.raises(LatentpilotError, match=r"checkpoint\.safetensors cannot be written.*free space"):
             control.train_agent(ENV, given / "e", tmp_path, steps=400, settings=QUICK)
@@ -158,9 +120,9 @@ def test_a_run_is_resumed_in_each_stage_and_keeps_its_budget(tmp_path, monkeypat
         control.run(ENV, tmp_path, resume=True, settings={"env.repeat": 2})
     at_call(monkeypatch, Trainer, "_batch", 26, crash)
     with monkeypatch.context() as patch, pytest.raises(MemoryError):
-        at_call(patch, session.Session, "_on_step", 300, crash)
+        at_call(patch, PoolCollector, "receive", 300, crash)
         control.run(ENV, tmp_path, resume=True)
-    at_call(monkeypatch, session.Session, "_on_step", 220, crash)
+    at_call(monkeypatch, PoolCollector, "receive", 220, crash)
     run = control.run(ENV, tmp_path, resume=True)
     assert 490 <= run.env_steps <= 500 and run.mean_return < 0
     assert len(Dataset(run.dataset)) == 100

@@ -13,6 +13,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from latentpilot import control
 from latentpilot.ae import load_encoder
+from latentpilot.control.learners.off_policy import OffPolicyLearner
 from latentpilot.data import Dataset, LatentpilotError, Recipe
 from latentpilot.data.envs.examples import Reach
 from latentpilot.data.envs.make import make_env
@@ -74,9 +75,7 @@ def test_the_agent_folder_has_logs_and_holds_the_best_agent(reach_run):
 
 
 def test_a_collapsed_policy_does_not_replace_a_better_one(tmp_path, reach_run, reach, monkeypatch):
-    from latentpilot.control.training import agent_trainer as session
-
-    made, real = [], session.greedy_policy
+    made, real = [], OffPolicyLearner.policy
 
     def collapsing(*arguments):
         made.append(policy := real(*arguments))
@@ -85,7 +84,7 @@ def test_a_collapsed_policy_does_not_replace_a_better_one(tmp_path, reach_run, r
             policy.layers[-1][1].fill_(100)
         return policy
 
-    monkeypatch.setattr(session, "greedy_policy", collapsing)
+    monkeypatch.setattr(OffPolicyLearner, "policy", collapsing)
     control.train_agent(reach, reach_run.encoder, tmp_path, steps=2400, settings=QUICK | {"agent.eval_episodes": 8})
     assert len(made) == 3
     assert torch.equal(control.load_agent(tmp_path).policy.layers[-1][1], made[0].layers[-1][1])
