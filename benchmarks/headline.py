@@ -43,7 +43,7 @@ def cnn(folder):
     with EnvPool(settings.env, settings.workers) as pool:
         agent = PixelAgent(pool, settings, folder, budget, SEED, "cpu")
         agent.train()
-        cost = {"env_steps": agent.env.env_steps, "minutes": budget.elapsed / 60}
+        cost = {"env_steps": agent.collector.steps, "minutes": budget.elapsed / 60}
         episodes = play(pool, agent, range(FRESH_SEED, FRESH_SEED + EPISODES), Budget())
     returns = [episode.total_reward for episode in episodes]
     return cost | {"mean_return": fmean(returns), "std_return": pstdev(returns)}

@@ -11,14 +11,16 @@ from stable_baselines3.common.vec_env import SubprocVecEnv, VecFrameStack
 
 from latentpilot.ae import AeSettings, load_encoder, train_encoder
 from latentpilot.ae.device import torch_threads
-from latentpilot.control import VecEncode
+from latentpilot.control.agent.policy_input import PolicyInput
 from latentpilot.control.config.resolve import resolve
-from latentpilot.control.learners.build import build_model
-from latentpilot.control.training.collector import PoolVecEnv
+from latentpilot.control.learners.build import build_learner
+from latentpilot.control.replay.frames import FrameBuffer
+from latentpilot.control.replay.replay import Replay
+from latentpilot.control.training.collector import PoolCollector
 from latentpilot.data import Dataset, EnvPool, record
 from latentpilot.data.system.resources import usable_cores
 
-from .learning import going_on
+from .learning import Timed, going_on
 from .timing import race
 
 ENV, WORKERS = "Pendulum-v1", 4
@@ -47,8 +49,13 @@ def steps(options):
         encoder = load_encoder(train_encoder(frames, Path(folder, "e"), settings).encoder, device=options.device)
 
         def ours(algo, chosen, steps):
-            model = build_model(VecEncode(PoolVecEnv(pool, 0), encoder), chosen, algo, 0, options.device)
-            return partial(_at_one_thread, going_on(model.learn(256), steps))
+            """As in `run`, the frames are kept for a refresh."""
+            inputs = PolicyInput(pool.schema, {"image": encoder}, pool.actions.space, chosen.agent.history)
+            replay = Replay(10_000, WORKERS, pool.actions.axes, inputs)
+            replay.frames = FrameBuffer(Path(tempfile.mkdtemp(dir=folder)), 1 << 30)
+            learner = build_learner(chosen, algo, inputs.size, pool.actions, WORKERS, 0, options.device)
+            trainer = Timed(PoolCollector(pool, 0), replay, learner, None).learn(256 * chosen.env.repeat)
+            return partial(_at_one_thread, partial(trainer.learn, steps * chosen.env.repeat))
 
         for name, sized in (("128×128", chosen), ("256×256", resolve(ENV, overrides=WIDE))):
             sac = sized.sac

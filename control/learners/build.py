@@ -112,6 +112,9 @@ def build_learner(
         # That warning is about the cost of launching kernels, which CUDA graphs remove.
         warnings.filterwarnings("ignore", "You are trying to run .* on the GPU")
         model._setup_model()
+    if section:
+        # Left to choose its own buffer, a stock algorithm that loads the zip picks the one that suits `n_steps`.
+        model.replay_buffer_class, model.replay_buffer_kwargs = None, {}
     model.set_logger(Logger(None, []))
     stock = OffPolicyLearner if section else RecurrentLearner if algo == "recurrent-ppo" else OnPolicyLearner
     learner: Any = stock if settings.agent.sde or stock_policy is not None else _HAND_WRITTEN.get(algo, stock)
