@@ -31,7 +31,7 @@ from .agent.store import AGENT_FILES, CURVE, DEMOS, ENCODER, resumable
 from .config.resolve import CommandLine, Overrides, stored_settings
 from .config.settings import Algo, Settings, section_name
 from .config.stage_budget import ae_share
-from .learning.readiness import same_encoder
+from .training.checkpoint import same_encoder
 from .training.train import Origin, TrainedAgent, check_training, train_on
 
 Sources = PathLike | Sequence[PathLike] | None

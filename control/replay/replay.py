@@ -12,6 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ...data.envs.goal_reward import pack_info
 from ...data.schema import Observation
 from ..agent.policy_input import PolicyInput
 from .frames import FrameBuffer
@@ -169,7 +170,7 @@ class Replay:
         # Of several values for one place, the last is the one that stays.
         self.episode_first[episodes[new][::-1]], self.episode_last[episodes] = numbers[new][::-1], numbers
         if len(self._infos):
-            self._infos[reached] = np.array(step.infos or [b""] * len(rows), object)
+            self._infos[reached] = np.array(step.infos or [pack_info({})] * len(rows), object)
 
     def _store(self, slots: Rows, observation: Seen) -> None:
         if isinstance(observation, np.ndarray):

@@ -3,7 +3,7 @@
 import copy
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +13,6 @@ import numpy as np
 from msgspec.structs import replace
 
 from ...ae.device import pick_device, torch_threads
-from ...ae.encoder import Encoder
 from ...ae.outside.standardise import standardise
 from ...ae.snapshot import load_snapshot, random_state, set_random_state
 from ...ae.store import Encoders, encoders_for, load_encoders
@@ -31,7 +30,7 @@ from ...data.system.resources import check_disk, check_memory, keep_freed_memory
 from ..agent.agent import Interface
 from ..agent.goals import goal_reward
 from ..agent.policy_input import PolicyInput
-from ..agent.store import CHECKPOINT, CURVE, ENCODER, Header, encoder_path, start_folder
+from ..agent.store import CHECKPOINT, CURVE, Header, encoder_path, start_folder
 from ..config.settings import Algo, Settings, section_name
 from ..learners.build import build_learner, choose_algorithm, replay_settings
 from ..learners.learner import Learner
@@ -41,7 +40,7 @@ from ..replay.hindsight import Hindsight
 from ..replay.recordings import observations, prefill
 from ..replay.replay import Replay, Source
 from .agent_trainer import AgentTrainer
-from .checkpoint import check_identity, identity, same_encoder
+from .checkpoint import check_identity, identity
 from .collector import PoolCollector
 from .env_trainer import Interim
 from .refresh import NEW_FRAMES, Origin, Refresher
@@ -165,13 +164,6 @@ def _check_disk(
     )
 
 
-def _resumed_encoders(given: Mapping[str, Encoder], folder: Path, round: int) -> dict[str, Encoder]:
-    own = load_encoders(encoder_path(folder, round))
-    if round == 1 and not all(same_encoder(given[key], encoder) for key, encoder in own.items()):
-        raise LatentpilotError(f"{folder} was trained with another encoder. Its own is {folder / ENCODER}.")
-    return own
-
-
 def _prefill(
     replay: Replay, pool: EnvPool, settings: Settings, algo: Algo, demos: Sequence[PathLike], origin: Origin | None
 ) -> float:
@@ -229,7 +221,7 @@ def train_on(
     algo, round, agent = _check(pool, settings, bool(demos), saved, folder), saved.get("round", 1), settings.agent
     encoders, seed = encoders_for(pool.schema.cameras, encoder, pool.recipe.id), earlier.seed if earlier else seed
     keep_freed_memory()
-    encoders = _resumed_encoders(encoders, folder, round) if earlier else standardise(encoders, pool, seed, budget)
+    encoders = load_encoders(encoder_path(folder, round)) if earlier else standardise(encoders, pool, seed, budget)
     measuring = pool.env_steps - before
     budget.steps = max(1, budget.steps - measuring)
     with ExitStack() as stack:
