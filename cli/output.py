@@ -82,6 +82,8 @@ def scores(result: Any) -> list[str]:
     if result.mean_return is None:
         return ["No evaluation episode had time to finish. Allow more time, or shorten them with --max-episode-steps."]
     lines = [f"Return {figures([result.mean_return, result.std_return], ' ± ')} over {len(result.returns)} episodes."]
+    if result.cut_episodes:
+        lines.append(f"Episodes that stalled or would not end, and were cut off: {result.cut_episodes}.")
     if result.success_rate is not None:
         lines.append(f"Success in {result.success_rate:.0%} of them.")
     if not result.uses_images:

@@ -37,7 +37,7 @@ def collect(env: o.Env, *, settings: Settings, **options: Any) -> Report:
     [Option("--every", int, "Keep every Nth frame.", 1, metavar="N", min=1), o.FORCE, o.JSON],
 )
 def import_frames(
-    source: Annotated[Path, Argument(help="Images, video, a tub, npz, Minari, robomimic or LeRobot; or a zip or tar.")],
+    source: Annotated[Path, Argument(help="Images, video, tubs, npz, HDF5, zarr, Minari or LeRobot; or a zip or tar.")],
     **options: Any,
 ) -> Report:
     """Turn recordings that you already have into a dataset."""

@@ -27,8 +27,6 @@ def evaluate(agent: Annotated[Path, Argument(metavar="AGENT", help="An agent's f
     env = " ".join([result.env, *(f"{key}={value}" for key, value in result.env_args.items())])
     limit = f"a time limit of {result.max_episode_steps:,} steps" if result.max_episode_steps else "no time limit"
     lines = [f"Env: {env}, with {limit}.", *output.scores(result)]
-    if result.cut_episodes:
-        lines.append(f"Episodes that stalled or would not end, and were cut off: {result.cut_episodes}.")
     if result.mean_drift is not None:
         lost = f"above its threshold of 1 in {result.lost_share:.1%} of frames"
         lines.append(f"Drift {result.mean_drift:.2f} on average, and {lost}.")

@@ -104,7 +104,8 @@ class AgentStage:
             subject, spent = f"{folder} was trained", ("learning_starts", "initial_entropy_weight")
             fixed = ["preset", *(f"{section_name(algo)}.{name}" for name in spent)]
             check_unchanged(stored_settings(earlier.settings), settings, subject, AS_BEFORE, fixed)
-            check_unchanged({"--seed": earlier.seed}, {"--seed": seed or earlier.seed}, subject, AS_BEFORE)
+            seed = earlier.seed if seed is None else seed
+            check_unchanged({"--seed": earlier.seed}, {"--seed": seed}, subject, AS_BEFORE)
             # Format 1 did not note its demonstrations.
             if self._demos and (noted.read_text("utf-8") != self._note if noted.exists() else earlier.version > 1):
                 raise LatentpilotError(f"{subject} without these --demos. Leave them out, or start again.")

@@ -37,6 +37,11 @@ class Sensor(Record, frozen=True):
             return spaces.Box(-np.inf, np.inf, (self.size,))
         return spaces.Discrete(self.size, start=self.first_class)
 
+    @property
+    def dtype(self) -> str:
+        """float32, unless that would lose its changes beside its offset."""
+        return "float64" if self.mean and self.std and np.abs(np.divide(self.mean, self.std)).max() > 1e5 else "float32"
+
 
 class Schema(Record, frozen=True):
     """What the agent observes. If `rendered`, one camera is the env's rendered frame.

@@ -178,7 +178,7 @@ class _Job:
                 "ae": msgspec.convert(earlier["settings"], AeSettings),
                 "--seed": earlier["seed"],
             }
-            seed = self._seed or earlier["seed"]
+            seed = earlier["seed"] if self._seed is None else self._seed
             now = {**self._state["source"], "ae": self._settings, "--seed": seed}
             # Format 1 only knew whether there was an encoder to start from.
             now["--from"] = bool(now["--from"]) if isinstance(was["--from"], bool) else now["--from"]

@@ -5,13 +5,9 @@ from typing import Any, Protocol
 
 from ...data.envs.player import Episode, Reply
 from ...data.envs.pool import EnvPool
-from ...data.errors import LatentpilotError
 from ...data.system.budget import Budget, stop_requested
 from ...data.system.progress import Progress, figure
 from .agent import Pilot
-
-# Decisions after which an episode of an env with no time limit is taken to be endless.
-ENDLESS = 10_000
 
 # Called before each decision's step and at each episode's end, with (episode number, worker, reply, pilot).
 Watcher = Callable[[int, int, Reply, Pilot], None]
@@ -21,13 +17,6 @@ class Playable(Protocol):
     """An agent, or a baseline that stands in for one."""
 
     def pilots(self, pool: EnvPool) -> Sequence[Any]: ...
-
-
-def never_ends(pool: EnvPool, steps: int) -> LatentpilotError:
-    return LatentpilotError(
-        f"An episode of {pool.recipe.id} has not ended after {steps:,} steps, and the env has no time limit. "
-        "Give it one: --max-episode-steps N"
-    )
 
 
 def play(

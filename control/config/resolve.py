@@ -51,9 +51,25 @@ def resolve(
     )
     tree = _merge(*below, chosen)
     try:
-        return msgspec.convert(tree, Settings, strict=False)
+        settings = msgspec.convert(tree, Settings, strict=False)
     except msgspec.ValidationError as error:
         raise LatentpilotError(_explain(str(error))) from error
+    if isinstance(overrides, CommandLine):
+        _refuse_inapplicable(overrides, settings.env)
+    return settings
+
+
+def _refuse_inapplicable(given: CommandLine, env: Recipe) -> None:
+    """A preset or a stored recipe may hold settings that the rest rules out, but what is typed must apply."""
+    real = "env.hz", "env.neutral", "env.max_change", "env.stall_seconds", "env.frozen_seconds"
+    for applies, needs, *names in (
+        (env.realtime, "--realtime", *real),
+        (env.realtime and env.neutral == "hold", "--neutral hold", "env.home"),
+        (env.repeat > 1, "an env.repeat above 1", "env.draw_method"),
+        (env.args.get("continuous", True), "continuous actions", "env.action_matrix"),
+    ):
+        if not applies:
+            given.refuse(f"it needs {needs}", *names)
 
 
 def _resumed(earlier: Mapping[str, Any], chosen: Mapping[str, Any]) -> dict[str, Any]:

@@ -21,9 +21,9 @@ def _dtype(name: str) -> torch.dtype:
 
 
 def blank_inputs(schema: Schema) -> dict[str, Tensor]:
-    """Frames as their source gives them, and each sensor as a float32 vector. A class is one number."""
+    """Frames as their source gives them, and each sensor as a float vector. A class is one number."""
     frames = {key: torch.zeros(spec.shape, dtype=_dtype(spec.dtype)) for key, spec in schema.cameras.items()}
-    return frames | {key: torch.zeros(sensor.space.shape or 1) for key, sensor in schema.sensors.items()}
+    return frames | {key: torch.zeros(s.space.shape or 1, dtype=_dtype(s.dtype)) for key, s in schema.sensors.items()}
 
 
 def _batch(schema: Schema, inputs: Sequence[Tensor]) -> dict[str, Tensor]:

@@ -38,7 +38,7 @@ class _Model:
 
     def feed(self, observation: Observation) -> Observation:
         frames = {key: as_given(spec, observation[key]) for key, spec in self._schema.cameras.items()}
-        return frames | {key: np.ravel(observation[key]).astype(np.float32) for key in self._schema.sensors}
+        return frames | {key: np.ravel(observation[key]).astype(s.dtype) for key, s in self._schema.sensors.items()}
 
     def run(self, feed: Observation) -> list[NDArray[Any]]:
         """The outputs, of which the drift has been checked."""

@@ -47,7 +47,9 @@ def played(pool: EnvPool, pilot: Pilot, seed: int) -> Iterator[Moment]:
 
 def recorded(dataset: Dataset, schema: Schema, names: Mapping[str, str]) -> Iterator[Moment]:
     """Stretches from all over a dataset, whose cameras have these `names`."""
-    sensors = {key: np.nan_to_num(dataset.column(f"sensors/{key}")) for key in schema.sensors}
+    sensors = {
+        key: np.nan_to_num(dataset.column(f"sensors/{key}"), posinf=np.inf, neginf=-np.inf) for key in schema.sensors
+    }
     for key, values in sensors.items():
         if values[0].size != np.prod(schema.sensors[key].space.shape or ()):
             raise LatentpilotError(f'"{key}" in {dataset} has another size than the one that the agent observes.')

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from ...ae.store import load_encoders
 from ...data.envs.explore import SmoothExplorer
-from ...data.envs.worker import Reply, leave_signals_to_parent
+from ...data.envs.worker import Reply
 from ...data.realtime.limit import hands_off
 from ...data.schema import Observation
 from ..agent.agent import Agent, Interface, Pilot
@@ -142,7 +142,6 @@ class _Actor:
 
 def drive(learner: Any, *arguments: Any) -> None:
     """Follow the learner's orders until its pipe closes."""
-    leave_signals_to_parent()
     torch.set_num_threads(1)
     actor = _Actor(learner, *arguments)
     threading.Thread(target=actor.tell, daemon=True).start()

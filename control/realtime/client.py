@@ -1,7 +1,6 @@
 """The learner's end of real time: it publishes weights to the actor, and follows the steps that were taken."""
 
 import atexit
-import multiprocessing
 import pickle
 import threading
 import time
@@ -10,7 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from ...data.envs.pool import START_SECONDS, forwarded, light_children
+from ...data.envs.pool import START_SECONDS, forwarded
+from ...data.envs.process import Child
 from ...data.envs.worker import Reply
 from ...data.errors import LatentpilotError
 from ...data.schema import Observation
@@ -32,11 +32,11 @@ class ActorClient(PoolCollector):
     ) -> None:
         super().__init__(collector.pool, seed)
         self.load_state_dict(collector.state_dict())
-        self._learner, context = learner, multiprocessing.get_context("spawn")
-        self._pipe, theirs = context.Pipe()
-        with theirs, self.pool.guest_pipe() as env, light_children():
-            self._process = context.Process(target=drive, args=(theirs, env, interface, noise))
-            self._process.start()
+        self._learner = learner
+        with self.pool.guest_pipe() as env:
+            # Ctrl-Z must suspend the actor with the command, so that the env is stopped.
+            self._process = Child(drive, env, interface, noise, group="shared")
+            self._pipe = self._process.pipe
             atexit.register(self.close)
         self._sending, self._closed = threading.Lock(), threading.Event()
         self._timeout: float | None = None
@@ -111,7 +111,6 @@ class ActorClient(PoolCollector):
         """The env's own process then sends the neutral action."""
         self._process.kill()
         self._closed.set()
-        self._process.join()
         atexit.unregister(self.close)
         with self._sending:
             self._pipe.close()

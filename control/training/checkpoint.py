@@ -11,9 +11,11 @@ import torch
 
 from ...ae.encoder import Encoder
 from ...ae.preprocess import as_tensor
+from ...data.envs.actions import ActionMap
 from ...data.envs.pool import EnvPool
 from ...data.envs.recipe import TIMEOUTS
 from ...data.errors import LatentpilotError
+from ...data.schema import Schema
 from ..config.settings import Algo, Settings, section_name
 from ..replay.replay import Replay, Source, Step
 
@@ -36,16 +38,16 @@ def identity(pool: EnvPool, settings: Settings, algo: Algo) -> dict[str, Any]:
     return msgspec.json.decode(msgspec.json.encode(parts))
 
 
-def _shapes(schema: Any, actions: Any) -> Any:
-    """What a frame's channels are taken to hold is the encoder's to know, so it is left out."""
-    cameras = [(key, spec["shape"], spec["dtype"]) for key, spec in schema["cameras"].items()]
-    sensors = [(key, sensor["size"], sensor["first_class"]) for key, sensor in schema["sensors"].items()]
-    return cameras, sensors, [actions[name] for name in ("kind", "low", "high", "matrix")]
+def _comparable(stored: Any) -> Any:
+    """Spaces of any age: newer fields get their defaults. A camera's kinds and bounds are its encoder's matter."""
+    schema, actions = msgspec.convert(stored, tuple[Schema, ActionMap])
+    cameras = {key: (spec.shape, spec.dtype) for key, spec in schema.cameras.items()}
+    return cameras, schema.sensors, schema.rendered, actions
 
 
 def check_identity(saved: Mapping[str, Any], ours: Mapping[str, Any], folder: Path) -> None:
     for name, value in ours.items():
-        if _shapes(*saved[name]) != _shapes(*value) if name == _SPACES else saved.get(name, value) != value:
+        if _comparable(saved[name]) != _comparable(value) if name == _SPACES else saved.get(name, value) != value:
             was = f" ({saved[name]}, not {value})" if isinstance(value, str | int | float) else ""
             raise LatentpilotError(
                 f"{folder} was trained with another {name}{was}. Resume with the same one, or start again."

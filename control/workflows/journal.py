@@ -71,7 +71,8 @@ class Journal:
                 raise LatentpilotError(f"{subject} with --demos. Resume it in the same way.")
             if entry.dataset not in ("", dataset):
                 raise LatentpilotError(f"{subject} with another --dataset. {AS_BEFORE}")
-            check_unchanged({"--seed": entry.seed}, {"--seed": self._given_seed or entry.seed}, subject, AS_BEFORE)
+            if self._given_seed is not None:
+                check_unchanged({"--seed": entry.seed}, {"--seed": self._given_seed}, subject, AS_BEFORE)
             fixed = [name for stage, names in _SPENT.items() if self.has_begun(stage) for name in names]
             # A refresh still reads the learning rate.
             free = [f"ae.{name}" for name in (("learning_rate",) if self.has_begun("agent") else FREE_ON_RESUME)]

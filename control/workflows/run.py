@@ -56,6 +56,7 @@ class Run:
     mean_return: float | None = None
     std_return: float | None = None
     returns: tuple[float, ...] = ()
+    cut_episodes: int = 0
     success_rate: float | None = None
     uses_images: bool | None = None
     rounds: int = 0
@@ -153,7 +154,7 @@ def run(
             closing, overtime = Budget(seconds=max(0.0, budget.seconds_left)), 5 + 0.05 * budget.seconds
             agent, before = load_agent(trained.agent), pool.env_steps
             scored = evaluate_on(pool, agent, episodes or count, journal.seed, closing, video, replacing, overtime)
-            shared = ("mean_return", "std_return", "success_rate", "uses_images", "video")
+            shared = ("mean_return", "std_return", "cut_episodes", "success_rate", "uses_images", "video")
             result = replace(
                 result,
                 **{name: getattr(scored, name) for name in shared},

@@ -15,6 +15,7 @@ from numpy.typing import ArrayLike, NDArray
 from ..errors import LatentpilotError
 from ..spec import FrameSpec
 from ..system.files import PathLike, current
+from ..system.progress import say
 from ..system.stored import parse_header
 from .shard import HEADER, KIND, SHARDS, VERSION, ShardHeader, check_frame_size, inflate
 
@@ -187,6 +188,8 @@ def _find_shards(folder: Path) -> list[Path]:
     if not folder.is_dir():
         problem = "is a file, but a dataset is a folder" if folder.exists() else "does not exist"
     elif shards := sorted(current(folder).glob(SHARDS)):
+        if others := sorted(path.name for path in set(current(folder).glob("shard-*.h5")) - set(shards)):
+            say(f"Left out of {folder}, as latentpilot gives no shard such a name: {', '.join(others)}")
         return shards
     else:
         problem = "holds no recorded frames"

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ..envs.explore import Actor, explorer_for
 from ..envs.pool import EnvPool, env_seeds
 from ..envs.recipe import TIMEOUTS
-from ..envs.rows import Take, takes
+from ..envs.rows import Row
 from ..realtime.guard import Timing
 from ..system.budget import Budget, stop_gently, stop_requested
 from ..system.files import OutputFolder, PathLike, in_use
@@ -100,14 +100,14 @@ def fill(
     if actors is None and not pool.recipe.realtime:
         source = _wandering(pool, seeds, int(budget.steps))
     else:
-        source = takes(pool, seeds, actors or [explorer_for(pool.actions, pool.recipe, seeds[0] + 1)])
+        source = pool.rows(seeds, actors or [explorer_for(pool.actions, pool.recipe, seeds[0] + 1)])
     with DatasetWriter(folder, cameras, pool.recipe, pool.schema, pool.actions) as writer, Progress("collect") as bar:
         for batch in source:
             if batch and not writer.frames:
                 size = sum(len(x if isinstance(x, bytes) else Deflater()(x)) for x in batch[0].frames.values())
                 check_disk(folder, size * most, f"Recording {most:,.0f} frames", "Record fewer.")
-            for take in batch[: int(budget.steps) - writer.frames]:
-                writer.add(*take)
+            for row in batch[: int(budget.steps) - writer.frames]:
+                writer.add(*row)
             bar.update(budget.used(writer.frames), f"{writer.frames:,} frames, {writer.episodes:,} episodes")
             # However little time there is, an encoder needs one frame to learn from and one to check on.
             if writer.frames >= min(2, budget.steps) and (budget.over(writer.frames) or until()):
@@ -117,7 +117,7 @@ def fill(
     return Tally(writer.frames, writer.episodes, pool.env_steps - steps_before)
 
 
-def _wandering(pool: EnvPool, seeds: Sequence[int], frames: int) -> Iterator[list[Take]]:
+def _wandering(pool: EnvPool, seeds: Sequence[int], frames: int) -> Iterator[list[Row]]:
     """Each worker explores for an equal share of the frames, so that a seed repeats though none waits for another."""
     shares = {index: (frames + len(pool) - 1 - index) // len(pool) for index in range(min(frames, len(pool)))}
     for index, share in shares.items():
@@ -126,8 +126,8 @@ def _wandering(pool: EnvPool, seeds: Sequence[int], frames: int) -> Iterator[lis
         for index in pool.ready(shares):
             batch, steps = pool.answer(index)
             pool.env_steps += steps
-            pool.episodes += sum("action" not in take.values for take in batch)
+            pool.episodes += sum("action" not in row.values for row in batch)
             if left := shares.pop(index) - len(batch):
                 shares[index] = left
                 pool.ask(index, "wander", left)
-            yield [take._replace(episode=take.episode * len(pool) + index) for take in batch]
+            yield [row._replace(episode=row.episode * len(pool) + index) for row in batch]

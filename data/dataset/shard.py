@@ -23,7 +23,7 @@ from ..system.stored import Record
 KIND = "dataset"
 VERSION = 1
 HEADER = "latentpilot"
-SHARDS = "shard-*.h5"
+SHARDS = "shard-*T*-??????-?????.h5"
 UNFINISHED = ".shard-*.latentpilot-tmp.h5"
 
 

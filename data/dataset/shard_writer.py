@@ -168,9 +168,6 @@ class ShardWriter:
         self._open.close()
 
 
-Draft = ShardWriter
-
-
 def commit_draft(draft: Path, path: Path, header: ShardHeader, rows: Sequence[Row]) -> None:
     """Make a finished draft the shard at `path`."""
     columns = _columns(rows)

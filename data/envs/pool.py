@@ -5,15 +5,11 @@ import itertools
 import multiprocessing
 import os
 import shutil
-import signal
-import sys
 import tempfile
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from multiprocessing import resource_tracker
+from contextlib import suppress
 from multiprocessing.connection import wait
-from types import ModuleType
 from typing import Any, Literal
 
 import cloudpickle
@@ -53,27 +49,6 @@ def forwarded(error: str | Fault) -> LatentpilotError:
     return FaultError(error) if isinstance(error, Fault) else LatentpilotError(error)
 
 
-@contextmanager
-def light_children() -> Iterator[None]:
-    """Spawn workers that neither rerun the user's script nor start thread pools of their own."""
-    limits = [name for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "LP_NUM_THREADS") if name not in os.environ]
-    main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
-    os.environ.update(dict.fromkeys(limits, "1"))
-    mask = None
-    if os.name == "posix":
-        # Workers inherit the mask, so Ctrl-C cannot break their start. Starting the tracker later would lift it.
-        resource_tracker.ensure_running()
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
-    try:
-        yield
-    finally:
-        if mask is not None:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        sys.modules["__main__"] = main
-        for name in limits:
-            del os.environ[name]
-
-
 class EnvPool:
     """Copies of one env. Send a worker `reset` or `step`, do other work, then `receive` its reply.
 
@@ -105,8 +80,9 @@ class EnvPool:
     def _start(self, workers: int, blind: bool) -> None:
         # A worker would not otherwise see an id that was registered in this process.
         spec, grace = cloudpickle.dumps(gym.registry.get(self.recipe.id)), self._grace or CLOSE_SECONDS
+        group = "session" if self.recipe.realtime else "own"
         for _ in range(workers):
-            self._workers.append(Child(serve, self.recipe, spec, blind, grace=grace, own_session=self.recipe.realtime))
+            self._workers.append(Child(serve, self.recipe, spec, blind, grace=grace, group=group))
         self.schema, self.actions, self.time_limit, self.fps, self.computes_reward, note = self._describe()
         if note:
             say(note)

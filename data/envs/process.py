@@ -11,31 +11,36 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.reduction import ForkingPickler
-from typing import Any
+from typing import Any, Literal
 
 import psutil
 
 CLOSE_SECONDS = 3.0
 _TERMINATE_SECONDS = 1.0
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "LP_NUM_THREADS"), "1")
-_START = f"import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); import {__name__} as child; child.main()"
+_START = (
+    "import signal; signal.signal(signal.SIGINT, signal.SIG_IGN); import pickle, sys; "
+    f"sys.path[:] = pickle.load(sys.stdin.buffer); import {__name__} as child; child.main()"
+)
+Group = Literal["shared", "own", "session"]
 
 
 class Child:
-    """Runs `target(pipe, *arguments)` in a new interpreter, which neither reruns the user's script nor sees Ctrl-C.
+    """Runs `target(pipe, *arguments)` in a new interpreter, which neither reruns the user's script nor heeds Ctrl-C.
 
-    It outlives a killed command by `grace` seconds at most. With its `own_session`, no terminal can suspend it.
+    It outlives a killed command by `grace` seconds at most. In a process `group` of its own, what it starts is spared
+    Ctrl-C too, and in a session of its own no terminal can suspend it.
     """
 
     def __init__(
-        self, target: Callable[..., None], *arguments: Any, grace: float = CLOSE_SECONDS, own_session: bool = False
+        self, target: Callable[..., None], *arguments: Any, grace: float = CLOSE_SECONDS, group: Group = "own"
     ) -> None:
         self.pipe, theirs = multiprocessing.Pipe()
         with theirs:
             handle = theirs.fileno()
             # Linux shares the processor out by session, so in a new one `nice` would mean nothing.
-            options: dict[str, Any] = {"start_new_session": True} if own_session else {"process_group": 0}
-            options["pass_fds"] = [handle]
+            options: dict[str, Any] = {"pass_fds": [handle], "start_new_session": group == "session"}
+            options["process_group"] = 0 if group == "own" else None
             if sys.platform == "win32":
                 os.set_handle_inheritable(handle, True)
                 shared = subprocess.STARTUPINFO(lpAttributeList={"handle_list": [handle]})
@@ -97,7 +102,6 @@ def _follow_parent(lifeline: int, grace: float) -> None:
 def leave_signals_to_parent() -> None:
     """The parent decides what a signal means, and then closes the pipe. Our own children get ordinary signals."""
     if sys.platform == "win32":
-        signal.signal(signal.SIGINT, signal.SIG_IGN)
         return
     numbers = signal.SIGINT, signal.SIGHUP, signal.SIGTERM
     # A program inherits what is ignored or blocked, but no handler. A bare fork inherits those too.

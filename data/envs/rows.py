@@ -55,10 +55,3 @@ class Recorder:
         sensors = {key: view.observation[key] for key in self._schema.sensors} | view.state
         frames = {key: view.observation[key] for key in self._schema.cameras}
         return Row(self._episode, frames, values | {f"sensors/{key}": value for key, value in sensors.items()})
-
-
-Take = Row
-
-
-def takes(pool: Any, *arguments: Any) -> Iterator[list[Row]]:
-    return pool.rows(*arguments)

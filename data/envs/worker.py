@@ -29,7 +29,6 @@ from .explore import Explorer
 from .make import make_env, surroundings
 from .player import Outcome, Player, Reply, View, copied
 from .process import descendants, end
-from .process import leave_signals_to_parent as leave_signals_to_parent
 from .recipe import Recipe
 from .rows import Chunk, Recorder
 

@@ -109,12 +109,6 @@ def test_a_mistake_gives_one_message_and_writes_nothing(tmp_path, reach_run, rea
     assert not list(tmp_path.iterdir())
 
 
-def test_training_in_an_endless_env_stops_with_a_message(tmp_path, reach_run, user_env):
-    words = ["--encoder", reach_run.encoder, "--out", tmp_path, "--workers", 1, "--steps", 50]
-    result = invoke("train-agent", user_env("Endless"), *words)
-    assert result.exit_code == 1 and "--max-episode-steps" in result.stderr
-
-
 @pytest.mark.parametrize(
     ("module", "line", "extra"),
     [

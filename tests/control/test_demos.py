@@ -112,7 +112,7 @@ def test_several_recordings_add_up_and_an_outside_encoders_features_are_standard
     network[0].bias.data += 1000
     encoder = module_encoder(network, Reach().reset(seed=0)[0])
     parts = [drive(tmp_path / name, 1) for name in "ab"]
-    with pytest.raises(LatentpilotError, match="Only 10 frames"):
+    with pytest.raises(LatentpilotError, match="Only 11 frames"):
         control.imitate(parts[0], encoder, tmp_path / "agent", steps=5, settings={"env.repeat": 2})
     control.imitate(parts, encoder, tmp_path / "agent", steps=5, settings={"env.repeat": 2})
     latents = (

@@ -190,6 +190,7 @@ def test_an_option_that_would_do_nothing_is_refused(exported, tmp_path):
     agent, frames, out = exported[0] / "agent", exported[0] / "frames", tmp_path / "a.onnx"
     for name, line in {
         "--set env.cut": f"evaluate {agent} --set env.cut=5",
+        "--set env.hz": f"evaluate {agent} --set env.hz=20",
         "--force": f"evaluate {agent} --force",
         "--seed": f"evaluate {agent} --seed 3 --hz 20 --neutral 0,0",
         "--set env.repeat": f"export {agent} --out {out} --set env.repeat=2",

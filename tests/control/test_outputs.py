@@ -25,7 +25,8 @@ TINY = {"env.args.size": 16, "env.max_episode_steps": 10, "workers": 1, "checks"
 TINY |= {"ae.latent_dim": 8, "run.ae_steps": 2, "run.rounds": 1, "agent.evaluations": 1, "agent.eval_episodes": 1}
 LOOKALIKES = [
     *("encoder-mine.safetensors", "encoder.old.preview.png", "model-best.zip"),
-    *(".lock", ".tmpABCDEF", ".notes.1.tmp.txt", "shard-notes.txt", "unfinished/notes.txt"),
+    *(".lock", ".tmpABCDEF", ".notes.1.tmp.txt", "shard-000.h5", "unfinished/notes.txt"),
+    "events.out.tfevents.1.mine",
 ]
 
 
@@ -156,7 +157,7 @@ def test_a_run_of_format_1_is_replaced_around_a_users_copies(tmp_path):
     ("options", "message"),
     [
         ({"algo": "td3"}, "another algorithm"),
-        ({"seed": 2}, "another --seed"),
+        ({"seed": 0}, "another --seed"),
         ({"settings": {"ae.latent_dim": 6}}, "another ae.latent_dim"),
         ({"settings": {"ae.crop": [1, 1, 0, 0]}}, "another ae.crop"),
         ({"settings": {"collect.frames": 7}}, "another collect.frames"),

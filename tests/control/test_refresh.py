@@ -37,7 +37,7 @@ def adopted(monkeypatch):
 @pytest.fixture(scope="module")
 def recordings(tmp_path_factory):
     folder = tmp_path_factory.mktemp("recordings")
-    for name in ("Reach", "ArmGoal"):
+    for name in ("Reach", "ImageGoal"):
         control.collect(f"latentpilot/{name}-v0", folder / name, frames=70, seed=9, settings={"workers": 1})
     return folder
 
@@ -52,12 +52,12 @@ PLACES = {
 
 
 @settings(max_examples=2, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
-@example(["training", "distilling"], "ArmGoal", True, 3, 2, 10**6, 8000)
+@example(["training", "distilling"], "ImageGoal", True, 3, 2, 10**6, 8000)
 @example(["checkpoint", "step"], "Reach", True, 3, 1, 170, 8000)
 @example(["step"], "Noisy", False, 2, 2, 10**6, 1)
 @given(
     st.lists(st.sampled_from(list(PLACES)), min_size=1, max_size=3),
-    st.sampled_from(["Reach", "ArmGoal"]),
+    st.sampled_from(["Reach", "ArmGoal", "ImageGoal"]),
     st.booleans(),
     st.integers(1, 3),
     st.integers(1, 2),
@@ -71,7 +71,9 @@ def test_every_row_is_the_current_encoders_after_refreshes_crashes_and_resumes(
     chosen |= {"sac.buffer_size": capacity, "run.frames_mb": room, "sac.updates_per_step": 0.05, "ae.width": 4}
     chosen |= {"agent.checkpoint_seconds": 1e-3}
     env = f"{Path(__file__).parents[1] / 'grainy_env.py'}:grainy" if name == "Noisy" else f"latentpilot/{name}-v0"
-    options = {"her": name == "ArmGoal", "demos": recordings / name if demos else None, "settings": chosen}
+    # That one's reward reads an info, which no recording has.
+    demos = demos and name != "ArmGoal"
+    options = {"her": "Goal" in name, "demos": recordings / name if demos else None, "settings": chosen}
     with tempfile.TemporaryDirectory() as folder:
         for place in crashes:
             with monkeypatch.context() as patch, suppress(MemoryError):
@@ -118,7 +120,6 @@ def test_a_policy_stays_with_its_own_encoder_through_a_crash(tmp_path, monkeypat
     # The second round has begun, but the kept policy is still the first's.
     assert load_snapshot(folder / "checkpoint.safetensors")["round"] == 2
     assert acts_on(folder / "encoder.safetensors") and not acts_on(folder / "encoder-2.safetensors")
-    first = (folder / "encoder.safetensors").read_bytes()
     monkeypatch.setattr(loop, "pstdev", lambda _: np.inf)
     run = control.run(ENV, tmp_path, resume=True)
     assert run.rounds == 4 and acts_on(run.encoder)
@@ -126,7 +127,7 @@ def test_a_policy_stays_with_its_own_encoder_through_a_crash(tmp_path, monkeypat
     # No refresh is left, so no frames are.
     assert not list(folder.glob("frames-*"))
     # As if it had been killed between writing the policy and that copy.
-    (folder / "encoder.safetensors").write_bytes(first)
+    (folder / "encoder.safetensors").write_bytes((folder / "encoder-3.safetensors").read_bytes())
     assert acts_on(folder / "encoder-4.safetensors")
 
 
@@ -141,7 +142,7 @@ def test_the_replay_starts_with_the_recording_and_knows_each_rows_source_and_uns
     chosen = QUICK | SAC | {"run.ae_steps": 2, "run.drift_db": 99, "sac.learning_starts": 150, "env.reward_cap": 0.5}
     run = control.run("latentpilot/ReachSparse-v0", tmp_path, steps=900, settings=chosen)
     replay, frames = saved_replay(run.agent), Dataset(run.dataset)
-    rows, rewards = replay.reached(), frames.column("reward")
+    rows, rewards = replay.reached(), frames.column("reward")[:-1]
     assert replay.recorded == np.isfinite(rewards).sum() > 150
     np.testing.assert_array_equal(replay.unshaped[rows[: replay.recorded]], rewards[np.isfinite(rewards)])
     assert replay.source[rows].tolist() == [Source.RANDOM] * replay.recorded + [Source.AGENT] * (

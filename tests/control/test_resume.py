@@ -108,7 +108,7 @@ def test_a_full_disk_names_the_file_and_keeps_the_last_checkpoint(tmp_path, give
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, usual)
     assert load_snapshot(tmp_path / "checkpoint.safetensors")["env"]["env_steps"] > 150
-    assert not list(tmp_path.glob(".*"))
+    assert [path.name for path in tmp_path.glob(".*")] == [".latentpilot"]
 
 
 def test_a_run_is_resumed_in_each_stage_and_keeps_its_budget(tmp_path, monkeypatch):
