@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 from gymnasium import spaces
+from msgspec import field
 from numpy.typing import NDArray
 
 from ..errors import LatentpilotError
@@ -40,7 +41,7 @@ class Part(Record, frozen=True, omit_defaults=True):
         return int(own) if self.kind == "discrete" else own
 
 
-class ActionMap(Record, frozen=True):
+class ActionMap(Record, frozen=True, omit_defaults=True):
     """An env's action space, flattened. Agents choose floats in -1..1, or classes counted from 0.
 
     A nested action's values follow one another in its space's order. That is how datasets and exported files hold it.
@@ -51,7 +52,8 @@ class ActionMap(Record, frozen=True):
     dtype: str
     low: tuple[float, ...]
     high: tuple[float, ...]
-    matrix: tuple[tuple[float, ...], ...] | None = None
+    # Never omitted, as a checkpoint knows its env's actions by their stored form.
+    matrix: tuple[tuple[float, ...], ...] | None = field(default_factory=lambda: None)
     nesting: Part | None = None
     # Each value's dtype, or "class", in a nested action that is not all classes.
     types: tuple[str, ...] = ()
