@@ -143,8 +143,7 @@ SETTINGS = [
 FORCE = _common("--force", bool, "Replace an earlier result.", False)
 RESUME = _common("--resume", bool, "Carry on from the last checkpoint, with its settings.", False)
 JSON = _common("--json", bool, "Print one JSON object.", False)
-# With no default here, --resume can tell a seed that was given from one that was not.
-TRAINING = [replace(SEED, default=None, help=f"{SEED.help} Default: 0."), DEVICE, *SETTINGS, FORCE, RESUME, JSON]
+TRAINING = [SEED, DEVICE, *SETTINGS, FORCE, RESUME, JSON]
 PLAYING = [SEED, CPU, *SETTINGS, FORCE, JSON]
 
 MINUTES = Option("--minutes", float, "Wall-clock budget for the whole command.", same_as="agent.minutes")

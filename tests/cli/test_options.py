@@ -2,9 +2,8 @@
 
 import json
 import shlex
-from inspect import signature
+from inspect import Parameter, signature
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 from typer.main import get_command
@@ -13,6 +12,7 @@ from typer.testing import CliRunner
 from latentpilot import ae, control, data
 from latentpilot.cli.commands import app
 from latentpilot.cli.output import scores
+from latentpilot.control.workflows.run import Run
 
 COMMANDS = get_command(app).commands
 
@@ -113,7 +113,7 @@ def test_help_shows_the_librarys_defaults(name):
     elsewhere = {"import": data.import_frames, "inspect": ae.inspect_encoder}
     taken = signature(elsewhere.get(name) or getattr(control, name.replace("-", "_"))).parameters
     for option in COMMANDS[name].params:
-        if option.opts[0].startswith("--") and not option.required and option.name in taken:
+        if option.name in taken and taken[option.name].default is not Parameter.empty:
             assert (option.default or None) == (taken[option.name].default or None), option.name
 
 
@@ -149,5 +149,4 @@ def test_the_library_takes_each_commands_options(received, line, name):
     [(-3.21e-6, 4e-7, "-3.21e-06 ± 4e-07"), (-0.0, 0.0, "0 ± 0"), (-3.21e6, 4e5, "-3.21e+06 ± 400000.0")],
 )
 def test_returns_can_be_read_at_any_scale(mean, spread, text):
-    result = SimpleNamespace(mean_return=mean, std_return=spread, returns=[], success_rate=None, uses_images=True)
-    assert scores(result)[0].startswith(f"Return {text} ")
+    assert scores(Run(mean_return=mean, std_return=spread))[0].startswith(f"Return {text} ")
