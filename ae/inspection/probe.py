@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 from numpy.typing import ArrayLike, NDArray
-from torch import Tensor, nn
+from torch import nn
 
 from ...data.errors import LatentpilotError
 
@@ -57,20 +57,22 @@ def _fit_network(inputs: Table, wanted: Table, train: NDArray[np.bool_], seed: i
     # Each column is learned at unit size, so the network's own error vanishes with what there is to learn.
     scale = np.nanstd(wanted[train], 0) + 1e-12
     x, y = (torch.from_numpy(table[train]).float() for table in (inputs, wanted / scale))
+    y, known = y.nan_to_num(), y.isfinite()
     with torch.random.fork_rng([]), torch.enable_grad():
         torch.default_generator.manual_seed(seed)
-        network = _trained(x, y.nan_to_num(), y.isfinite())
+        hidden = nn.Linear(x.shape[1], _WIDTH), nn.ReLU(), nn.Linear(_WIDTH, _WIDTH), nn.ReLU()
+        network = nn.Sequential(*hidden, nn.Linear(_WIDTH, y.shape[1]))
+        optimiser = torch.optim.AdamW(network.parameters(), weight_decay=0.1, fused=True)
+        for step, batch in enumerate(torch.randint(len(x), (_STEPS, _BATCH))):
+            optimiser.param_groups[0]["lr"] = _RATE * (1 - step / _STEPS)
+            optimiser.zero_grad()
+            ((network(x[batch]) - y[batch]) * known[batch]).square().mean().backward()
+            optimiser.step()
     return network(torch.from_numpy(inputs).float()).detach().numpy() * scale
 
 
-def _trained(x: Tensor, y: Tensor, known: Tensor) -> nn.Module:
-    network = nn.Sequential(
-        nn.Linear(x.shape[1], _WIDTH), nn.ReLU(), nn.Linear(_WIDTH, _WIDTH), nn.ReLU(), nn.Linear(_WIDTH, y.shape[1])
-    )
-    optimiser = torch.optim.AdamW(network.parameters(), weight_decay=0.1, fused=True)
-    for step, batch in enumerate(torch.randint(len(x), (_STEPS, _BATCH))):
-        optimiser.param_groups[0]["lr"] = _RATE * (1 - step / _STEPS)
-        optimiser.zero_grad()
-        ((network(x[batch]) - y[batch]) * known[batch]).square().mean().backward()
-        optimiser.step()
-    return network
+def principal(table: NDArray[np.floating], count: int) -> Table:
+    """The rows' coordinates along at most `count` directions of most variance, the largest first."""
+    centred = torch.from_numpy(table - table.mean(0)).float()
+    left, sizes, _ = torch.svd_lowrank(centred, min(count + 8, *centred.shape), niter=3)
+    return (left * sizes)[:, :count].double().numpy()

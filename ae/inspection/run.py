@@ -1,22 +1,24 @@
 """`latentpilot inspect`."""
 
 import time
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from ...data.dataset.reader import Dataset
 from ...data.importers.opening import open_frames
 from ...data.system.files import PathLike, atomic, check_file_free
-from ...data.system.resources import keep_freed_memory, usable_cores
+from ...data.system.resources import usable_cores
 from ..device import torch_threads
-from .measures import measure
-from .readings import read_columns
+from .measures import Measures, read_columns
 from .report import render
-from .sample import Sample
-from .subject import AnyEncoder, Subject
+from .sample import AnyEncoder, Sample, Subject
 from .verdict import Grade, judge
+
+_FRAMES = 4000
 
 
 @dataclass(frozen=True)
@@ -57,30 +59,29 @@ def inspect_encoder(
     `encoder` is an `Encoder`, its path, or anything that only encodes: a function from raw frames (n, H, W, C) to
     latents (n, latent_dim), or an object with such an `encode` method. `frames` sets the sample's size.
     """
-    started, report = time.monotonic(), None if out is None else Path(out)
+    started, report = time.monotonic(), None if out is None else Path(out).expanduser()
     if report:
         check_file_free(report, force)
-    if not isinstance(dataset, Dataset):
-        with open_frames(dataset) as opened:
-            return inspect_encoder(encoder, opened, out, key=key, frames=frames, seed=seed, device=device, force=force)
-    keep_freed_memory()
-    subject = Subject(encoder, dataset, key, device)
-    with torch_threads(min(torch.get_num_threads(), usable_cores())), torch.random.fork_rng([]):
+    opened = nullcontext(dataset) if isinstance(dataset, Dataset) else open_frames(Path(dataset).expanduser())
+    with opened as dataset, torch_threads(min(torch.get_num_threads(), usable_cores())), torch.random.fork_rng([]):
+        subject = Subject(encoder, dataset, key, device)
         torch.default_generator.manual_seed(seed)
-        sample = Sample(subject, frames, seed)
-        measures = measure(sample, seed)
-        verdict, readings = judge(measures), read_columns(sample, seed)
+        sample = Sample(subject, frames or min(_FRAMES, subject.affordable_frames), seed)
+        measures = Measures(sample, seed)
+        findings, readings = judge(subject, measures), read_columns(sample, seed)
         if report:
             with atomic(report) as temporary:
                 # A path need not be valid Unicode.
-                temporary.write_text(render(sample, measures, verdict, readings), "utf-8", "replace")
+                temporary.write_text(render(sample, measures, findings, readings), "utf-8", "replace")
+    main = findings[0]
+    best = ", ".join(f"{name} {np.nanmax([*values.values()], 1).mean():.2f}" for name, values in readings.items())
     return Inspection(
-        verdict=verdict.grade,
-        summary=verdict.summary,
-        advice=verdict.advice,
-        faults=[finding.name for finding in verdict.findings],
+        verdict=main.grade,
+        summary=f"R² from the latent: {best}. {main.problem}" if main.thing and readings else main.problem,
+        advice=f"{main.advice}\n{main.command}",
+        faults=[finding.name for finding in findings if finding.grade != "good"],
         report=report,
-        env=subject.dataset.recipe.id if subject.dataset.recipe else None,
+        env=dataset.recipe.id if dataset.recipe else None,
         frames=len(sample),
         psnr=measures.psnr,
         mean_image_psnr=measures.mean_image_psnr,
@@ -89,6 +90,6 @@ def inspect_encoder(
         dead=measures.dead,
         redundant=list(measures.redundant),
         light=measures.light,
-        readings={reading.name: reading.still for reading in readings},
+        readings={name: still for values in readings.values() for name, (still, _) in values.items()},
         seconds=time.monotonic() - started,
     )

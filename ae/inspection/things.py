@@ -53,6 +53,16 @@ class Spots(NamedTuple):
     def single(self) -> bool:
         return bool(self.alone.sum() >= _SINGLE * self.frames)
 
+    def track(self, frames: int) -> NDArray[np.float64]:
+        """(frames, 2): a single thing's place. NaN where it is not seen, and along an axis that it hardly moves on."""
+        place = np.full((frames, 2), np.nan)
+        if self.single:
+            spots = self.where(self.alone)
+            place[spots.row] = spots.place
+            low, high = np.percentile(spots.place, [10, 90], axis=0)
+            place[:, high - low < max(WINDOW, 0.3 * (high - low).max())] = np.nan
+        return place
+
 
 def _mean(images: Tensor, side: int) -> Tensor:
     for kernel in ((side, 1), (1, side)):
@@ -99,8 +109,8 @@ class Finder:
         return Spots(rows[row.numpy()], place.numpy(), look.numpy())
 
     def things(self) -> list[Spots]:
-        rows = np.arange(len(self._sample))
-        found = [self._spots(rows[part]) for part in self._sample.subject.batches(len(rows))]
+        rows = self._sample.rows
+        found = map(self._spots, self._sample.subject.batches(rows))
         spots, things = Spots(*map(np.concatenate, zip(*found, strict=True))), []
         while len(spots.row) and len(things) < _MAX_LOOKS:
             looks = torch.from_numpy(spots.look)
@@ -138,14 +148,3 @@ def _split(thing: Spots) -> list[Spots]:
     if best.all() or thing.where(best).alone.sum() < _SINGLE * thing.frames:
         return [thing]
     return [thing.where(best), thing.where(~best)]
-
-
-def track(thing: Spots, frames: int) -> NDArray[np.float64]:
-    """(frames, 2): a single thing's place. NaN where it is not seen, and along an axis that it hardly moves on."""
-    place = np.full((frames, 2), np.nan)
-    if thing.single:
-        spots = thing.where(thing.alone)
-        place[spots.row] = spots.place
-        low, high = np.percentile(spots.place, [10, 90], axis=0)
-        place[:, high - low < max(WINDOW, 0.3 * (high - low).max())] = np.nan
-    return place

@@ -4,20 +4,20 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from matplotlib.figure import Figure
 from torch import Tensor
 
 from ...data.dataset.reader import Dataset
 from ...data.errors import import_extra
 from ...data.system.files import PathLike
-from . import charts, dimensions
 from .markup import bar, png, table
-from .sample import Sample
-from .subject import AnyEncoder, Latents, Subject
+from .sample import AnyEncoder, Latents, Sample, Subject
 
 _FRAMES = 1000
 _SLIDERS = 128
 _LINES = 4
 _STEPS = 500
+_LEGEND_COLUMNS = 6
 
 
 class Explorer:
@@ -32,8 +32,8 @@ class Explorer:
         self._ui: Any = import_extra("ipywidgets", "notebook", "Exploring latents")
         self._subject = Subject(encoder, dataset, key, device)
         self._sample = Sample(self._subject, min(_FRAMES, self._subject.affordable_frames))
-        self._effects = dimensions.effects(self._sample)
-        self._order: list[int] = dimensions.ranked(self._effects).tolist()
+        self._effects = self._sample.effects()
+        self._order, self._label = list(self._effects), self._subject.label
         self._drawn = "decoded" if self._subject.autoencoder else "nearest frame"
 
     def sliders(self, frame: int = 0) -> Any:
@@ -66,12 +66,9 @@ class Explorer:
 
     def ranking(self, count: int = 12) -> Any:
         """The dimensions that change the image most as they cross their usual range."""
-        most = max(self._effects.max(), 1e-9)
-        rows = (
-            [self._label(dim), bar(self._effects[dim] / most, f"{self._effects[dim]:.3f}")]
-            for dim in self._order[:count]
-        )
-        return self._ui.HTML(table(["dimension", "change in the image"], rows))
+        most = max(*self._effects.values(), 1e-9)
+        rows = [[self._label(dim), bar(effect / most, f"{effect:.3f}")] for dim, effect in self._effects.items()]
+        return self._ui.HTML(table(["dimension", "change in the image"], rows[:count]))
 
     def blend(self, first: int = 0, second: int | None = None) -> Any:
         """Decode the points on the line between two frames' latents."""
@@ -99,15 +96,12 @@ class Explorer:
 
         def update(*_: object) -> None:
             frames = np.flatnonzero(dataset.episode == pick.value)
-            frames, dims = frames[:: 1 + len(frames) // _STEPS], list(chosen.value)
-            latents = self._sample.standardise(self._subject.encode(frames))[:, dims]
-            chart.value = charts.timeline(frames - frames[0], latents, [self._label(dim) for dim in dims])
+            frames = frames[:: 1 + len(frames) // _STEPS]
+            latents = self._sample.standardise(self._subject.encode(frames))
+            chart.value = png(_plot(frames - frames[0], {self._label(dim): latents[:, dim] for dim in chosen.value}))
 
         _watch(update, pick, chosen)
         return self._ui.VBox([self._ui.HBox([pick, chosen]), chart])
-
-    def _label(self, dim: int) -> str:
-        return dimensions.label(self._sample, dim)
 
     def _latent(self, frame: int) -> Latents:
         return self._subject.encode(np.array([frame]))[0]
@@ -130,6 +124,17 @@ class Explorer:
     def _picture(self, caption: str) -> Any:
         image = self._ui.Image(format="png", width=256, layout={"border": "1px solid #8884"})
         return self._ui.VBox([image, self._ui.Label(caption)])
+
+
+def _plot(steps: Any, lines: dict[str, Any]) -> Figure:
+    """The legend goes below, and the figure grows with it."""
+    figure = Figure((9, 4 + 0.22 * len(lines) / _LEGEND_COLUMNS), layout="constrained")
+    axes = figure.add_subplot(xlabel="step", ylabel="standard deviations")
+    for number, (name, values) in enumerate(lines.items()):
+        axes.plot(steps, values, ("-", "--", ":", "-.")[number // 10 % 4], label=name, linewidth=1.2)
+    if lines:
+        figure.legend(title="dimension", loc="outside lower center", ncols=_LEGEND_COLUMNS)
+    return figure
 
 
 def _show(picture: Any, image: Tensor) -> None:

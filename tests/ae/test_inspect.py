@@ -1,6 +1,7 @@
 """The verdict on encoders whose faults are known, and the command."""
 
 import json
+import shlex
 import sys
 
 import numpy as np
@@ -10,6 +11,7 @@ from typer.testing import CliRunner
 
 from latentpilot.ae import AeSettings, inspect_encoder, load_encoder, train_encoder
 from latentpilot.ae.inspection import Explorer
+from latentpilot.ae.inspection.widgets import _plot
 from latentpilot.cli.commands import app
 from latentpilot.data import Dataset, DatasetWriter, LatentpilotError
 from latentpilot.data.spec import infer_spec
@@ -96,7 +98,9 @@ def test_a_collapsed_encoder_is_bad(fixed):
 def test_an_encoder_for_another_scene_is_bad(fixed, moving, tmp_path):
     repainted = record(tmp_path / "frames", lambda rng: court(rng, (90, 120, 40)), 100)
     assert judged(fixed[0], repainted) == ("bad", ["other scene"])
-    assert judged(moving[0], repainted) == ("bad", ["other scene"])
+    result = inspect_encoder(moving[0], repainted)
+    assert (result.verdict, result.faults) == ("bad", ["other scene"])
+    assert f"at {result.psnr:.1f} dB, where the mean image gives {result.mean_image_psnr:.1f} dB" in result.summary
 
 
 def test_a_lost_ball_is_bad_though_psnr_is_high(fixed):
@@ -124,6 +128,46 @@ def test_sensors_are_read_but_do_not_sway_the_verdict(fixed, tmp_path):
     assert full.readings["action = 1"] < 0.2
     assert not frames_alone.readings
     assert (full.verdict, full.kept, full.layout) == (frames_alone.verdict, frames_alone.kept, frames_alone.layout)
+
+
+def test_readings_are_the_same_at_any_scale_and_under_any_name(tmp_path):
+    def readings(folder, scale, far, name):
+        rng = np.random.default_rng(0)
+        with DatasetWriter(tmp_path / folder, {"camera": infer_spec((SIDE, SIDE, 3), "uint8")}) as writer:
+            for index in range(300):
+                frame, (top, _, _) = court(rng)
+                beams = [scale * top if top < 17 else far, scale if top < 17 else far]
+                writer.add(index // 30, {"camera": frame}, {"reward": scale * top, f"sensors/{name}": beams})
+        return inspect_encoder(lambda f: f[:, ::2, 5, 0], tmp_path / folder).readings
+
+    plain = readings("plain", 1, 16.2, "lidar")
+    assert list(plain) == ["reward", "sensors/lidar[0]", "sensors/lidar[1]"] and min(plain.values()) > 0.9
+    for folder, scale, name in (("small", 1e-6, "<b> é.%"), ("large", 1e6, "terminal")):
+        scaled = readings(folder, scale, np.inf, name)
+        assert list(scaled) == [key.replace("lidar", name) for key in plain]
+        assert list(scaled.values()) == pytest.approx(list(plain.values()), abs=0.02)
+
+
+def test_advice_is_a_command_that_runs(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("USERPROFILE", str(tmp_path))
+    dataset = record(tmp_path / "my frames", court, 60, keys=("left", "right"))
+    settings = AeSettings(steps=1, crop=(2, 0, 0, 0), size=(32, 40))
+    train_encoder(Dataset(dataset), tmp_path / "it's.safetensors", settings)
+    _, *words = shlex.split(inspect_encoder("~/it's.safetensors", "~/my frames", key="left").advice.splitlines()[-1])
+    assert CliRunner().invoke(app, [*words, "--steps", "1"]).exit_code == 0
+    old, new = (load_encoder(tmp_path / f"it's{end}.safetensors", "left") for end in ("", "-new"))
+    assert new.spec == old.spec
+    tune = ["--from", str(tmp_path / "it's.safetensors"), "--steps", "1", "--force"]
+    assert CliRunner().invoke(app, [*words, *tune]).exit_code == 0
+
+
+def test_the_timeline_names_every_line():
+    figure = _plot(np.arange(2), {f"{dim} (x{dim})": [0, dim] for dim in range(64)})
+    figure.draw_without_rendering()
+    legend = figure.legends[0]
+    assert len(legend.texts) == 64
+    assert all(figure.bbox.contains(*corner) for corner in legend.get_window_extent().corners())
 
 
 def test_encoders_with_no_decoder_get_a_verdict(fixed, tmp_path):

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 from latentpilot.ae import inspect_encoder, load_encoder
-from latentpilot.data import DatasetWriter
+from latentpilot.data import DatasetWriter, LatentpilotError
 from latentpilot.data.spec import infer_spec
 
 NOTEBOOK = Path(__file__).parents[2] / "notebooks" / "inspect_latents.ipynb"
@@ -70,6 +70,19 @@ def notebook_url(tmp_path):
 def test_the_notebook_is_stored_without_outputs():
     cells = json.loads(NOTEBOOK.read_text("utf-8"))["cells"]
     assert not any(cell.get("outputs") or cell.get("execution_count") for cell in cells)
+
+
+@pytest.mark.parametrize("folder", ["rnus", "~/absent"])
+def test_the_notebook_writes_nothing_at_a_mistyped_path(folder, tmp_path, monkeypatch):
+    pytest.importorskip("ipywidgets", reason="needs the notebook extra")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("USERPROFILE", str(tmp_path))
+    cells = [cell for cell in json.loads(NOTEBOOK.read_text("utf-8"))["cells"] if cell["cell_type"] == "code"]
+    code = "\n".join("".join(cell["source"]) for cell in cells).replace('"runs/', f'"{folder}/')
+    with pytest.raises(LatentpilotError, match=r"^[^~]*does not exist"):
+        exec(code, {})
+    assert not list(tmp_path.iterdir())
 
 
 def test_the_notebook_runs_in_an_empty_folder_and_its_sliders_work(notebook_url, page, tmp_path):
@@ -136,15 +149,35 @@ def test_the_report_stands_alone_and_shows_names_as_text(page, tmp_path):
     top = page.locator("body > :first-child").inner_text()
     assert f"Verdict: {result.verdict}" in top and result.advice in top
     assert page.locator("h2").all_inner_texts() == [
+        "Actions, rewards and sensors",
         "Nearest frames",
         "Things that move",
         "Denoising",
         "Sensitivity to light",
         "Dead and redundant dimensions",
-        "Traversals",
         "Map of the latents",
-        "Actions, rewards and sensors",
+        "Traversals",
     ]
     assert min(page.evaluate("[...document.images].map(image => image.naturalWidth)")) > 0
     assert all(name in page.inner_text("body") for name in (str(folder), sensor, '"<s>"'))
     assert page.locator("i, u, s").count() == 0
+
+
+@pytest.mark.parametrize("width", [400, 1200])
+def test_the_first_screen_shows_the_readings_and_then_what_is_lost(page, tmp_path, width):
+    rng = np.random.default_rng(0)
+    with DatasetWriter(tmp_path / "frames", {"image": infer_spec((48, 48, 3), np.uint8)}) as writer:
+        for index, (x, other) in enumerate(rng.integers(0, 42, (200, 2))):
+            frame = np.zeros((48, 48, 3), np.uint8)
+            frame[8:14, x : x + 6, 0] = frame[30:36, other : other + 6, 1] = 255
+            writer.add(index // 20, {"image": frame}, {"reward": x, f"sensors/{'long' * 15}": x + np.arange(20)})
+    result = inspect_encoder(lambda frames: frames[:, 10, ::2, 0], tmp_path / "frames", tmp_path / "report.html")
+    assert "lost object" in result.faults and result.summary.startswith("R² from the latent: reward 1.00")
+    page.set_viewport_size({"width": width, "height": 800})
+    page.goto(result.report.as_uri())
+
+    parts = [page.locator(f"header {name}").first.bounding_box() for name in ("table", ".strip", "code")]
+    assert all(box["x"] + box["width"] <= width and box["y"] + box["height"] <= 800 for box in parts)
+    assert parts[0]["y"] < parts[1]["y"] or parts[0]["x"] < parts[1]["x"]
+    assert page.evaluate("document.documentElement.scrollWidth") == width
+    assert min(page.evaluate("[...document.images].map(image => image.width)")) >= 64
