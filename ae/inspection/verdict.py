@@ -94,7 +94,7 @@ def _faults(subject: Subject, measures: Measures) -> Iterator[Finding]:
         yield Finding("collapsed", "bad", "The latent has collapsed: it is all but the same for every frame.", *advice)
     elif not (trained and _poorly_drawn(measures, GAIN[0])):
         yield from _lesser_faults(subject, measures, longer)
-    elif (own_gain := trained.val_psnr - trained.mean_image_psnr) < GAIN[0]:
+    elif (own_gain := trained.val_psnr - trained.mean_image_psnr) < GAIN[0] + max(0, measures.gain):
         yield Finding("untrained", "bad", f"It has learned next to nothing: it {scores}", *longer)
     else:
         problem = f"It was trained for another scene, where it beat the mean image by {own_gain:.1f} dB. Here it "
