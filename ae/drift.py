@@ -41,17 +41,17 @@ _ALLOWED = {
 }
 
 
+def _buffers(*tensors: Tensor) -> list[Tensor]:
+    return [nn.Buffer(tensor, persistent=False) for tensor in tensors]
+
+
 class Sketch(nn.Module):
     """Prepared images (n, C, h, w) as rows: the mean colour and the contrast in each cell of a coarse grid."""
-
-    down: Tensor
-    across: Tensor
 
     def __init__(self, spec: FrameSpec) -> None:
         super().__init__()
         down, across = (F.adaptive_avg_pool1d(torch.eye(side), _GRID) for side in spec.seen)
-        self.register_buffer("down", down.T.contiguous(), persistent=False)
-        self.register_buffer("across", across, persistent=False)
+        self.down, self.across = _buffers(down.T.contiguous(), across)
         self.size = (spec.hwc[2] + 1) * _GRID**2
 
     def forward(self, images: Tensor) -> Tensor:
@@ -85,10 +85,8 @@ class _Relit(nn.Module):
             weights = torch.linalg.solve(moves @ moves.T + torch.eye(len(moves)), moves).T.float()
             fits.append(axes[: colours.numel()] @ weights @ changes)
         self._level = max(float((colours * lit).max()), 0.05)
-        self.colours, self.contrasts, self.lit, self.fits, self.axes, self.allowed = (
-            nn.Buffer(values, persistent=False)
-            for values in (colours, contrasts, lit, torch.cat(fits, 1), axes, torch.tensor(list(_ALLOWED.values())))
-        )
+        self.colours, self.contrasts, self.lit, self.axes = _buffers(colours, contrasts, lit, axes)
+        self.fits, self.allowed = _buffers(torch.cat(fits, 1), torch.tensor(list(_ALLOWED.values())))
 
     def forward(self, sketches: Tensor) -> Tensor:
         # Shapes are (n, explanations, C, cells). Nothing may jump, or an exported copy could round the other way.
@@ -121,15 +119,11 @@ def _contrasts(features: Tensor) -> Tensor:
 class Drift(nn.Module):
     """The Mahalanobis distance of prepared images' sketches from the data's, scaled so that 1 is the threshold."""
 
-    centre: Tensor
-    axes: Tensor
-
     def __init__(self, spec: FrameSpec, centre: Tensor, axes: Tensor, ignores_light: bool = False) -> None:
         super().__init__()
         self.sketch = Sketch(spec)
         self.relit = _Relit(spec, centre.cpu(), axes.cpu()) if ignores_light and "colour" in spec.kinds else None
-        self.register_buffer("centre", centre, persistent=False)
-        self.register_buffer("axes", axes, persistent=False)
+        self.centre, self.axes = _buffers(centre, axes)
 
     @classmethod
     def fit(cls, spec: FrameSpec, sketches: Tensor, block: Tensor) -> "Drift":
@@ -152,7 +146,7 @@ class Drift(nn.Module):
         size = Sketch(spec).size
         if [part.shape for part in found] != [(size,), (size, size)] or not all(p.isfinite().all() for p in found):
             raise LatentpilotError(f"{path} is damaged: its drift statistics do not match its frames.")
-        return cls(spec, *found)
+        return cls(spec, found[0], found[1])
 
     def tensors(self) -> dict[str, Tensor]:
         return {f"drift.{part}": self.get_buffer(part) for part in _TENSORS}

@@ -1,6 +1,5 @@
 """The frozen encoder, as agents and users see it."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -60,9 +59,6 @@ class Encoder(nn.Module):
     `drift` scores prepared images. It is None unless train-ae or `calibrate_drift` has measured it.
     """
 
-    mean: Tensor
-    std: Tensor
-
     def __init__(
         self,
         info: EncoderInfo,
@@ -82,8 +78,8 @@ class Encoder(nn.Module):
         self.model = model.requires_grad_(False)
         ignores_light = info.statistics.ignores_light and not self.outside
         self.drift = drift and Drift(info.spec, drift.centre, drift.axes, ignores_light)
-        self.register_buffer("mean", torch.tensor(info.statistics.mean), persistent=False)
-        self.register_buffer("std", torch.tensor(info.statistics.std), persistent=False)
+        self.mean = nn.Buffer(torch.tensor(info.statistics.mean), persistent=False)
+        self.std = nn.Buffer(torch.tensor(info.statistics.std), persistent=False)
         self.to(next(model.parameters(), self.mean).device)
 
     @property
@@ -114,21 +110,17 @@ class Encoder(nn.Module):
             given = infer_spec(frames.shape[1:], frames.dtype) or spec
             encoder = self.for_camera(given)
             spec = given if encoder.spec.same_frames(given) else spec
-        frames = spec.channels_last(frames)
-        latents = np.empty((len(frames), self.latent_dim), np.float32)
-        for part in _batches(len(frames), _MODULE_BATCH if isinstance(self.model, ModuleNetwork) else _BATCH):
-            latents[part] = encoder(as_tensor(frames[part])).cpu().numpy()
-        return latents
+        parts = batches(spec.channels_last(frames), _MODULE_BATCH if isinstance(self.model, ModuleNetwork) else _BATCH)
+        latents = [encoder(as_tensor(part)).cpu().numpy() for part in parts]
+        return np.concatenate(latents) if latents else np.empty((0, self.latent_dim), np.float32)
 
     def decode(self, latents: ArrayLike) -> NDArray[Any]:
         """Latents (n, latent_dim) to images (n, h, w, C) after crop and resize, in the frames' own dtype and units."""
         latents = np.asarray(latents, np.float32)
         if latents.shape[1:] != (self.latent_dim,):
             raise LatentpilotError(f"Expected latents shaped (n, {self.latent_dim}), but got {latents.shape}.")
-        images = np.empty((len(latents), *self.spec.seen, self.spec.hwc[2]), self.spec.dtype)
-        for part in _batches(len(latents)):
-            images[part] = self.prepare.restore(self.rebuild(as_tensor(latents[part])))
-        return images
+        images = [self.prepare.restore(self.rebuild(as_tensor(part))) for part in batches(latents, _BATCH)]
+        return np.concatenate(images) if images else np.empty((0, *self.spec.seen, self.spec.hwc[2]), self.spec.dtype)
 
     def for_camera(self, spec: FrameSpec) -> "Encoder":
         """This encoder or, if its network resizes whatever it gets, one with the same network for these frames."""
@@ -159,5 +151,5 @@ class Encoder(nn.Module):
         return self.model
 
 
-def _batches(count: int, size: int = _BATCH) -> Iterator[slice]:
-    return (slice(start, start + size) for start in range(0, count, size))
+def batches(rows: NDArray[Any], size: int) -> list[NDArray[Any]]:
+    return [rows[start : start + size] for start in range(0, len(rows), size)]

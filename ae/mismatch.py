@@ -16,7 +16,7 @@ from .device import pick_device
 from .encoder import Encoder
 from .preprocess import as_tensor
 from .store import Encoders, encoders_for
-from .training.calibrate import decibels
+from .training.calibrate import decibels, spread_over
 
 _FRAMES = 32
 # Mixed-up units differ by 255 or 1000; a scene that is merely nearer or darker differs by far less.
@@ -63,7 +63,7 @@ def misfits(
             yield Fault("format", str(error).splitlines()[0], fix, fatal=True)
             continue
         if key in frames:
-            sample = frames[key][np.unique(np.linspace(0, len(frames[key]) - 1, _FRAMES).astype(int))]
+            sample = frames[key][spread_over(np.arange(len(frames[key])), _FRAMES)]
             check = _unusable if encoder.outside else _misfits
             yield from check(copy.deepcopy(encoder).to(chosen), sample, f'"{key}" in {source}')
 
@@ -98,20 +98,22 @@ def _misfits(encoder: Encoder, frames: NDArray[Any], name: str) -> list[Fault]:
     images = encoder.prepare(raw)
     plain = _fit(encoder, images)
     swaps = [(), (3,)] if spec.kinds == ("colour",) * 3 else [()]
-    fits = {
-        (flip, swap): _fit(encoder, encoder.prepare(raw.flip(flip + swap)))
-        for swap, flip in product(swaps, _FLIPS)
-        if flip or swap
-    }
+    changes = [(flip, swap) for swap, flip in product(swaps, _FLIPS) if flip or swap]
+    fits = {(flip, swap): _fit(encoder, encoder.prepare(raw.flip(flip + swap))) for flip, swap in changes}
     # Simplest first: a further change is named only if it helps in its own right.
     best, flip, swap = plain, (), ()
     for change, fit in sorted(fits.items(), key=lambda item: (sum(map(len, item[0])), -item[1].shared)):
         if fit.psnr >= least and fit.mends(best):
             best, (flip, swap) = fit, change
-    if flip or swap:
-        return _mix_ups(name, encoder.name, flip, bool(swap))
-    if plain.psnr >= least:
-        return []
+    faults, compared = [], f"compared with what {encoder.name} learned from."
+    if swap:
+        fix = "Use RGB on both sides. OpenCV gives BGR, which frame[..., ::-1] turns."
+        faults.append(Fault("bgr", f"{name} has red and blue swapped (BGR against RGB), {compared}", fix))
+    if flip:
+        fix = f"Return {_SLICES[flip]}, or train an encoder on these frames."
+        faults.append(Fault("flipped", f"{name} is flipped {_FLIPS[flip]}, {compared}", fix))
+    if faults or plain.psnr >= least:
+        return faults
     stretched = (images - images.min()) / (images.max() - images.min()).clamp(min=1e-6)
     if spec.dtype != "uint8" and _fit(encoder, stretched).psnr >= least:
         return [wrong_range]
@@ -127,14 +129,3 @@ def _misfits(encoder: Encoder, frames: NDArray[Any], name: str) -> list[Fault]:
 def _fit(encoder: Encoder, images: Tensor) -> _Fit:
     residuals = encoder.rebuild(encoder.embed(images)) - images
     return _Fit(residuals.square().mean((1, 2, 3)), decibels(float(residuals.mean(0).square().mean())))
-
-
-def _mix_ups(name: str, encoder: str, flip: tuple[int, ...], swapped: bool) -> list[Fault]:
-    faults = []
-    if swapped:
-        problem = f"{name} has red and blue swapped (BGR against RGB), compared with what {encoder} learned from."
-        faults.append(Fault("bgr", problem, "Use RGB on both sides. OpenCV gives BGR, which frame[..., ::-1] turns."))
-    if flip:
-        problem = f"{name} is flipped {_FLIPS[flip]}, compared with what {encoder} learned from."
-        faults.append(Fault("flipped", problem, f"Return {_SLICES[flip]}, or train an encoder on these frames."))
-    return faults

@@ -4,7 +4,6 @@ Env workers apply them too, so this file does not import torch.
 """
 
 from collections.abc import Callable
-from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,21 +17,9 @@ def _squared_distance(images: Images, x: float, y: float) -> Images:
     return ((across - x) ** 2 + (down[:, None] - y) ** 2)[..., None]
 
 
-def gamma(images: Images, power: float) -> Images:
-    return images.clip(0, 1) ** power
-
-
-def vignette(images: Images) -> Images:
-    return (images * (1 - 0.3 * _squared_distance(images, 0, 0))).clip(0, 1)
-
-
-def glare(images: Images) -> Images:
-    return (images + 0.4 * np.exp(-_squared_distance(images, 0.3, 0.2) / 0.3)).clip(0, 1)
-
-
 LIGHTS: dict[str, Callable[[Images], Images]] = {
-    "gamma 0.6": partial(gamma, power=0.6),
-    "gamma 1.6": partial(gamma, power=1.6),
-    "vignette": vignette,
-    "glare": glare,
+    "gamma 0.6": lambda images: images.clip(0, 1) ** 0.6,
+    "gamma 1.6": lambda images: images.clip(0, 1) ** 1.6,
+    "vignette": lambda images: (images * (1 - 0.3 * _squared_distance(images, 0, 0))).clip(0, 1),
+    "glare": lambda images: (images + 0.4 * np.exp(-_squared_distance(images, 0.3, 0.2) / 0.3)).clip(0, 1),
 }

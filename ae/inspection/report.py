@@ -17,6 +17,7 @@ from .things import WINDOW
 from .verdict import Finding, grade_thing
 
 _SHOWN = 6
+_BOX = WINDOW + 5
 _TRAVERSED = 128
 # More would push the verdict's reason off a telephone's first screen.
 _OPEN_READINGS = 6
@@ -83,7 +84,7 @@ def _readings(readings: Readings) -> Parts:
         yield tag("p", "The dataset holds none that vary.")
         return
     means = {
-        f"{column}, mean of {len(values)}" if len(values) > 1 else next(iter(values)): np.mean([*values.values()], 0)
+        f"{column} (mean)" if len(values) > 1 else next(iter(values)): np.mean([*values.values()], 0)
         for column, values in list(readings.items())[:_OPEN_READINGS]
     }
     yield scored(every if len(every) <= _OPEN_READINGS else means)
@@ -105,9 +106,9 @@ def _show_thing(sample: Sample, thing: Thing, when: float, drawn: str) -> Html:
     """A frame and its reconstruction with a box round the thing, and what is inside each box."""
     spot = int(when * len(thing.spots.row))
     pair = torch.cat(sample.compare(thing.spots.row[[spot]]))
-    y, x = np.minimum(thing.spots.place[spot] - WINDOW, np.array(pair.shape[2:]) - 2 * WINDOW).clip(0)
+    y, x = np.minimum(thing.spots.place[spot] - _BOX // 2, np.array(pair.shape[2:]) - _BOX).clip(0)
     boxed = pair[:, np.minimum([0, 1, 2], pair.shape[1] - 1)]
-    box = boxed[..., y : y + 2 * WINDOW, x : x + 2 * WINDOW]
+    box = boxed[..., y : y + _BOX, x : x + _BOX]
     inside = box.clone()
     box[:, :, [0, -1]] = box[..., [0, -1]] = torch.tensor([1.0, 0.0, 1.0]).view(3, 1, 1)
     return strip(["frame", drawn, "close-up", drawn], [*boxed, *inside])

@@ -14,7 +14,7 @@ from torch import Tensor
 from ...data.dataset.reader import Dataset
 from ...data.errors import LatentpilotError
 from ...data.system.files import PathLike
-from ..encoder import Encoder
+from ..encoder import Encoder, batches
 from ..preprocess import Prepare, as_tensor
 from ..store import encoders_for, load_encoders
 from ..training.calibrate import spread_over
@@ -84,8 +84,7 @@ class Subject:
         self.affordable_frames = max(1, min(_READ_BYTES // read, _ENCODED_VALUES // max(seen, enlarged)))
 
     def batches(self, rows: NDArray[Any]) -> list[NDArray[Any]]:
-        size = int(np.clip(_BATCH_VALUES // self.input_size, 1, _BATCH))
-        return np.split(rows, range(size, len(rows), size))
+        return batches(rows, int(np.clip(_BATCH_VALUES // self.input_size, 1, _BATCH)))
 
     def images(self, indices: Indices) -> Tensor:
         """Frames after crop and resize: (n, C, h, w) in 0..1, on the CPU."""

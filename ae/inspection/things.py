@@ -66,8 +66,7 @@ class Spots(NamedTuple):
 
 def _mean(images: Tensor, side: int) -> Tensor:
     for kernel in ((side, 1), (1, side)):
-        padding = (kernel[0] // 2, kernel[1] // 2)
-        images = F.avg_pool2d(images, kernel, 1, padding, count_include_pad=False)
+        images = F.avg_pool2d(images, kernel, 1, (kernel[0] // 2, kernel[1] // 2), count_include_pad=False)
     return images
 
 

@@ -110,7 +110,7 @@ def _lesser_faults(subject: Subject, measures: Measures, longer: tuple[str, str]
             f"It {'loses' if thing.kept < KEPT[0] else 'only partly keeps'} something that moves, seen in "
             f"{thing.seen:.0%} of the frames. Frames alone do not say whether the task needs it."
         )
-        advice = "If it does, train a wider encoder for longer. --crop and --size there give the thing more pixels:"
+        advice = "If it does, train a wider encoder for longer:"
         wider = _train(subject, "--latent-dim", 2 * measures.latent_dim if measures.trained else 64, "--minutes", 3)
         yield Finding("lost object", grade_thing(thing, measures), problem, advice, wider, thing)
     if _poorly_drawn(measures, GAIN[1]):

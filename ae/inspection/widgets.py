@@ -46,7 +46,7 @@ class Explorer:
             # Loading a frame sets every slider, and the browser answers with each value rounded to a step.
             if abs(latent[dim] - change.new) > 0.6 * change.owner.step:
                 latent[dim] = change.new
-                _show(decoded, self._draw(latent))
+                _show(decoded, self._sample.draw(latent[None]))
 
         def load(*_: object) -> None:
             latent[:] = self._latent(pick.value)
@@ -55,7 +55,7 @@ class Explorer:
                 slider.min, slider.max = min(slider.min, value), max(slider.max, value)
                 slider.value = value
             _show(original, self._image(pick.value))
-            _show(decoded, self._draw(latent))
+            _show(decoded, self._sample.draw(latent[None]))
 
         _watch(load, pick)
         reset.on_click(load)
@@ -80,7 +80,7 @@ class Explorer:
         def update(*_: object) -> None:
             here, there = (self._latent(pick.value) for pick in picks)
             _show(start, self._image(picks[0].value))
-            _show(middle, self._draw(here + mix.value * (there - here)))
+            _show(middle, self._sample.draw((here + mix.value * (there - here))[None]))
             _show(end, self._image(picks[1].value))
 
         _watch(update, *picks, mix)
@@ -107,10 +107,7 @@ class Explorer:
         return self._subject.encode(np.array([frame]))[0]
 
     def _image(self, frame: int) -> Tensor:
-        return self._subject.images(np.array([frame]))[0]
-
-    def _draw(self, latent: Latents) -> Tensor:
-        return self._sample.draw(latent[None])[0]
+        return self._subject.images(np.array([frame]))
 
     def _frame_picker(self, name: str, frame: int) -> Any:
         return self._ui.IntSlider(frame, max=len(self._subject.dataset) - 1, description=name, continuous_update=False)
@@ -137,8 +134,8 @@ def _plot(steps: Any, lines: dict[str, Any]) -> Figure:
     return figure
 
 
-def _show(picture: Any, image: Tensor) -> None:
-    picture.children[0].value = png(image)
+def _show(picture: Any, images: Tensor) -> None:
+    picture.children[0].value = png(images[0])
 
 
 def _watch(update: Callable[..., None], *controls: Any) -> None:

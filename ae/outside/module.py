@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from ...data.errors import LatentpilotError
 from ...data.spec import FrameSpec
 from ...data.system.stored import Count, Record
+from .frames import Photo
 from .onnx_graph import OnnxGraph, export_graph
-from .photo import Photo
 
 
 class ModuleArchitecture(Record, frozen=True, tag="module"):

@@ -13,7 +13,7 @@ from ...data.dataset.reader import Dataset
 from ...data.envs.pool import EnvPool, env_seeds
 from ...data.errors import LatentpilotError
 from ...data.system.budget import Budget
-from ..encoder import Encoder, Statistics
+from ..encoder import Encoder, Statistics, batches
 
 _FRAMES = 1000
 _READ = 32
@@ -46,9 +46,7 @@ def standardise_on(encoders: Mapping[str, Encoder], dataset: Dataset, names: Map
     starts = np.linspace(0, len(dataset) - 1, _FRAMES // 2).astype(int)
     rows = np.union1d(starts, np.minimum(starts + 1, len(dataset) - 1))
     latents = {
-        key: [
-            encoder.encode(dataset.frames(part, names[key])) for part in np.split(rows, range(_READ, len(rows), _READ))
-        ]
+        key: [encoder.encode(dataset.frames(part, names[key])) for part in batches(rows, _READ)]
         for key, encoder in encoders.items()
         if encoder.info.statistics.provisional
     }
@@ -59,6 +57,7 @@ def standardise_on(encoders: Mapping[str, Encoder], dataset: Dataset, names: Map
 def _measured(
     encoders: Mapping[str, Encoder], latents: Mapping[str, list[NDArray[np.float32]]], follows: Tensor, source: str
 ) -> dict[str, Encoder]:
+    """`follows` marks the frames, after the first, that come next after their predecessor in its episode."""
     measured = dict(encoders)
     for key in latents:
         encoder = encoders[key]
@@ -67,16 +66,12 @@ def _measured(
         table = torch.from_numpy(np.array(shared))
         if not table.isfinite().all():
             raise LatentpilotError(f'{encoder.name} gives NaN or infinite features for "{key}" in {source}.')
-        info = replace(encoder.info, statistics=_statistics(table, follows))
+        std = _floored(table.std((0, 1)))
+        motion = _floored((table.diff(dim=1) / std)[:, follows].square().mean((0, 1)).sqrt())
+        statistics = Statistics(tuple(table.mean((0, 1)).tolist()), tuple(std.tolist()), tuple(motion.tolist()))
+        info = replace(encoder.info, statistics=statistics)
         measured[key] = Encoder(info, encoder.model, encoder.name, encoder.drift)
     return measured
-
-
-def _statistics(latents: Tensor, follows: Tensor) -> Statistics:
-    """Of latents (cameras, frames, latent_dim). `follows` marks the frames that are in their predecessor's episode."""
-    std = _floored(latents.std((0, 1)))
-    motion = _floored((latents.diff(dim=1) / std)[:, follows].square().mean((0, 1)).sqrt())
-    return Statistics(tuple(latents.mean((0, 1)).tolist()), tuple(std.tolist()), tuple(motion.tolist()))
 
 
 def _floored(sizes: Tensor) -> Tensor:

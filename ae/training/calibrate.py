@@ -11,7 +11,7 @@ from torch import Tensor
 from ...data.dataset.reader import Dataset
 from ...data.spec import FrameSpec
 from ..drift import Drift, Sketch
-from ..encoder import Encoder, Statistics
+from ..encoder import Encoder, Statistics, batches
 from ..models import Autoencoder
 from .loader import FrameLoader, Images, Indices
 from .objectives import foreground, in_front
@@ -76,15 +76,11 @@ def decibels(squared_error: float) -> float:
     return -10 * math.log10(max(squared_error, 1e-10))
 
 
-def _batches(indices: Indices) -> list[Indices]:
-    return np.array_split(indices, math.ceil(len(indices) / _BATCH))
-
-
 @torch.no_grad()
 def psnr(model: Autoencoder, loader: Images, indices: Indices, instead: Tensor | None = None) -> float:
     """Of the reconstructions of clean frames, or of one image `instead` of them."""
     total = 0.0
-    for batch in _batches(indices):
+    for batch in batches(indices, _BATCH):
         images = loader[batch]
         rebuilt = model.decode(model.encode(images).latent).clamp(0, 1) if instead is None else instead
         read = ~model.holes(images)
@@ -99,7 +95,7 @@ def measure(
     now = spread_over(train, _SAMPLE)
     following = np.minimum(now + 1, len(episode) - 1)
     latents, later = (
-        torch.cat([model.encode(loader[b]).latent for b in _batches(at)]).cpu() for at in (now, following)
+        torch.cat([model.encode(loader[b]).latent for b in batches(at, _BATCH)]).cpu() for at in (now, following)
     )
     # Floors keep a latent that hardly varies from being blown up into noise.
     std = latents.std(0, correction=0)
@@ -122,7 +118,7 @@ def measure(
 def measure_drift(spec: FrameSpec, loader: Images, indices: Indices, length: int) -> Drift:
     """Fit a drift score to these frames of a dataset that is `length` long."""
     sample, sketch = spread_over(indices, _DRIFT_SAMPLE), Sketch(spec)
-    sketches = torch.cat([sketch(loader[batch].cpu()) for batch in _batches(sample)])
+    sketches = torch.cat([sketch(loader[batch].cpu()) for batch in batches(sample, _BATCH)])
     return Drift.fit(spec, sketches, torch.from_numpy(sample % length * _DRIFT_BLOCKS // length))
 
 
@@ -131,7 +127,6 @@ def calibrate_drift(encoder: Encoder, dataset: Dataset, key: str | None = None) 
     key = dataset.camera(key)
     encoder = encoder.for_camera(dataset.cameras[key])
     encoder.check_camera(dataset.cameras[key], key, str(dataset))
-    drift = measure_drift(
-        encoder.spec, FrameLoader(dataset, key, encoder.prepare, 0), np.arange(len(dataset)), len(dataset)
-    )
+    loader = FrameLoader(dataset, key, encoder.prepare, 0)
+    drift = measure_drift(encoder.spec, loader, np.arange(len(dataset)), len(dataset))
     return Encoder(encoder.info, encoder.model, encoder.name, drift).to(encoder.mean.device)
