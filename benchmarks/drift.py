@@ -17,7 +17,8 @@ from PIL import Image
 from latentpilot.ae.drift import Drift
 from latentpilot.ae.training import corrupt
 from latentpilot.ae.training.calibrate import measure_drift
-from latentpilot.data.envs.make import allow_headless
+from latentpilot.data import Recipe
+from latentpilot.data.envs.make import surroundings
 from latentpilot.data.importers.opening import open_frames
 from latentpilot.data.spec import infer_spec
 
@@ -35,9 +36,8 @@ def resized(images, size):
 
 def played(name):
     """300 frames of random play, ten an episode."""
-    allow_headless()
     frames, size = [], {"width": 64, "height": 64} if name in MUJOCO else {}
-    with gym.make(name, render_mode="rgb_array", **size) as env:
+    with surroundings(Recipe(name)), gym.make(name, render_mode="rgb_array", **size) as env:
         if name in MUJOCO:
             # A CPU takes many times as long with them.
             env.unwrapped.model.vis.quality.shadowsize = env.unwrapped.model.vis.quality.offsamples = 0
