@@ -1,11 +1,15 @@
-"""The encoder's and the agent's stage, as `run`, `train-agent` and `sweep` wire them."""
+"""The encoder's and the agent's stage, and their shares of a budget, as `run`, `train-agent` and `sweep` wire them."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from ..ae.encoder import Encoder
+from ..ae.settings import AeSettings
 from ..ae.store import Encoders, encoders_for, load_encoders
 from ..ae.training.trainer import training_threads
 from ..data.checks.examine import check_start
@@ -29,8 +33,7 @@ from ..data.system.resources import check_disk
 from ..data.system.stored import check_unchanged
 from .agent.store import AGENT_FILES, CURVE, DEMOS, ENCODER, resumable
 from .config.resolve import CommandLine, Overrides, stored_settings
-from .config.settings import Algo, Settings, section_name
-from .config.stage_budget import ae_share
+from .config.settings import AgentSettings, Algo, Settings, section_name
 from .training.checkpoint import same_encoder
 from .training.train import Origin, TrainedAgent, check_training, train_on
 
@@ -38,6 +41,10 @@ Sources = PathLike | Sequence[PathLike] | None
 AS_BEFORE = "Resume with the same one, or start again."
 # An encoder and its checkpoint, the logs and the pictures.
 _SMALL_FILES = 20e6
+_DEFAULT_MINUTES = 5.0
+# Collection takes at most this share of a step budget.
+_COLLECTED_STEPS = 0.2
+_MOST_AE_SECONDS = 150.0
 
 
 def origin_of(frames: Dataset, played: bool, settings: Settings, budget: Budget) -> Origin:
@@ -135,3 +142,23 @@ class AgentStage:
                 pool, encoder, output.path, settings, budget, seed, device, self._demos, self.earlier, **more
             )
         return replace(trained, agent=output.path, curve=output.path / CURVE), count
+
+
+def agent_budget(settings: AgentSettings) -> Budget:
+    return Budget.of(settings.steps, settings.minutes or (None if settings.steps else _DEFAULT_MINUTES))
+
+
+def collect_share(settings: Settings, budget: Budget) -> tuple[int, float | None]:
+    """The frames to record, and the most seconds that it may take."""
+    count = int(min(settings.collect.frames, max(2, _COLLECTED_STEPS * budget.steps / settings.env.repeat)))
+    return count, settings.run.collect_share * budget.seconds if math.isfinite(budget.seconds) else None
+
+
+def ae_share(settings: Settings, budget: Budget) -> AeSettings:
+    ae = settings.ae
+    if not math.isfinite(budget.seconds):
+        return ae if ae.steps or ae.minutes else msgspec.structs.replace(ae, steps=settings.run.ae_steps)
+    seconds = min(settings.run.ae_share * budget.seconds, _MOST_AE_SECONDS)
+    if ae.steps or ae.minutes:
+        seconds = min(60 * (ae.minutes or math.inf), budget.seconds_left / 2)
+    return msgspec.structs.replace(ae, minutes=max(seconds, 0.01) / 60)

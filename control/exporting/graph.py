@@ -1,9 +1,11 @@
-"""Traces a step into an ONNX model that needs no other file."""
+"""Traces a step into an ONNX model that needs no other file, and says what it takes and gives."""
 
 import copy
+import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import msgspec
 import onnx
 import torch
 from torch import Tensor, nn
@@ -11,12 +13,17 @@ from torch import Tensor, nn
 from ...ae.outside.module import ModuleNetwork
 from ...ae.outside.onnx_graph import INPUT, OUTPUT, OnnxGraph, trace
 from ...ae.preprocess import Prepare
+from ...data.schema import Schema
+from ...data.spec import FrameSpec
 from ...data.system.files import WRITER
+from ..agent.agent import Interface
+from ..agent.drift import LOST
 from .chain import Step, blank_inputs
 from .resize import PortableResize
 
 _DOMAIN = "latentpilot"
 _INNER = "latentpilot/"
+VERSION = 1
 
 
 class _Placeholder(nn.Module):
@@ -95,3 +102,29 @@ def _replace(field: Any, messages: Sequence[Any]) -> None:
     messages = copy.deepcopy(messages)
     del field[:]
     field.extend(messages)
+
+
+def describe(schema: Schema, interface: Interface | None, has_drift: bool, hz: float | None) -> dict[str, str]:
+    """ONNX metadata, each value as JSON. An encoder alone has no `interface`."""
+    facts: dict[str, Any] = {
+        "kind": "agent" if interface else "encoder",
+        "version": VERSION,
+        "cameras": {key: _camera(spec) for key, spec in schema.cameras.items()},
+        "sensors": list(schema.sensors),
+        "drift_threshold": LOST if has_drift else None,
+    }
+    if interface:
+        actions = interface.actions
+        facts |= {"control_hz": hz, "action_repeat": interface.recipe.repeat}
+        facts |= {"action_low": actions.low, "action_high": actions.high}
+        facts |= {"action_nesting": msgspec.to_builtins(actions.nesting)} if actions.nesting else {}
+    return {name: json.dumps(value) for name, value in facts.items()}
+
+
+def _camera(spec: FrameSpec) -> dict[str, Any]:
+    height, width, channels = spec.hwc
+    stacked = spec.shape[0] if "T" in spec.layout else 1
+    colours = spec.kinds[: channels // stacked].count("colour")
+    order = None if not colours else "RGB" if colours % 3 == 0 else "grey"
+    size = {"height": height, "width": width, "layout": spec.layout, "dtype": spec.dtype}
+    return size | {"channels": spec.kinds, "colour_order": order}

@@ -16,10 +16,8 @@ from torch import nn
 from ...data.envs.actions import ActionMap
 from ...data.errors import LatentpilotError, import_extra
 from ..config.settings import A2cSettings, Algo, PpoSettings, ReplaySettings, Settings, section_name
-from .fast.dqn import DqnLearner
+from .fast.off_policy import DqnLearner, SacLearner, Td3Learner
 from .fast.ppo import PpoLearner
-from .fast.sac import SacLearner
-from .fast.td3 import Td3Learner
 from .off_policy import Batches, OffPolicyLearner
 from .on_policy import OnPolicyLearner, RecurrentLearner
 from .sb3_learner import SDE_STEPS, Sb3Learner

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from ..agent.policy import Head, Layer, Policy
 from ..config.settings import Settings
-from .fast.flat import FlatAdam
+from .fast.mlp import FlatAdam
 from .learner import Learner
 
 # Decisions for which gSDE keeps its noise.

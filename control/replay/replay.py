@@ -1,5 +1,6 @@
 """The replay: one row for each observation, with the step that led to it and the frames behind it."""
 
+import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -17,7 +18,6 @@ from ...data.schema import Observation
 from ..agent.policy_input import PolicyInput
 from .frames import FrameBuffer
 from .hindsight import Hindsight
-from .rewards import RewardScale
 
 Rows = NDArray[np.int64]
 # A batch of observations, or of policy inputs that need no encoding.
@@ -26,6 +26,31 @@ ENCODED_AT_ONCE = 128
 _TABLES = "inputs", "actions", "rewards", "unshaped", "terminal", "source", "episode", "previous", "following"
 _INDEXES = "arrivals", "episode_first", "episode_last"
 _COUNTERS = "count", "added", "oldest", "episodes", "recorded", "demos"
+
+
+class RewardScale:
+    """One over the root mean square of the rewards that are not 0, so that rare ones are not blown up.
+
+    It only ever shrinks: an agent that earns less than random play did is not pressed harder. `fixed` overrules it.
+    """
+
+    def __init__(self, fixed: float | None = None) -> None:
+        self._fixed, self._squares, self._paid, self._unit = fixed, 0.0, 0, 0.0
+
+    def observe(self, rewards: NDArray[Any]) -> None:
+        rewards = rewards.astype(float, copy=False)
+        self._squares += float(rewards @ rewards)
+        self._paid += int(np.count_nonzero(rewards))
+
+    def value(self) -> float:
+        self._unit = max(self._unit, math.sqrt(self._squares / max(self._paid, 1)))
+        return self._fixed or 1 / (self._unit or 1)
+
+    def state_dict(self) -> Sequence[Any]:
+        return self._squares, self._paid, self._unit
+
+    def load_state_dict(self, state: Sequence[Any]) -> None:
+        self._squares, self._paid, self._unit = state
 
 
 class Source(IntEnum):

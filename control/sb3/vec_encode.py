@@ -17,9 +17,9 @@ from ...data.envs.inputs import infer_schema
 from ...data.envs.recipe import Recipe
 from ...data.errors import LatentpilotError
 from ...data.schema import ACHIEVED, DESIRED, IMAGE, INFO, Observation, Schema, leaves
-from ..agent.goals import goal_reward
 from ..agent.policy_input import PolicyInput
 from ..config.settings import AgentSettings
+from ..replay.hindsight import goal_reward
 
 _GOAL_ENV_KEYS = "observation", ACHIEVED, DESIRED
 

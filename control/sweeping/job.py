@@ -24,7 +24,7 @@ from ...data.system.files import OutputFolder
 from ..agent.play import Playable, play
 from ..agent.store import AGENT_FILES, PROGRESS, load_agent, resumable
 from ..config.settings import Settings
-from ..config.stage_budget import agent_budget
+from ..stages import agent_budget
 from ..training.env_trainer import Interim
 from ..training.train import train_on
 from .pixels import PixelAgent

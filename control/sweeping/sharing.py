@@ -11,8 +11,7 @@ from ...data.importers.opening import open_frames
 from ...data.system.budget import Budget
 from ...data.system.files import in_use
 from ..config.settings import Settings
-from ..config.stage_budget import collect_share
-from ..stages import origin_of
+from ..stages import collect_share, origin_of
 from ..training.train import Origin
 from .plan import Cost, digest, in_turn, read, write
 

@@ -12,7 +12,7 @@ from ...data.envs.player import Episode
 from ...data.envs.pool import EnvPool, env_seeds
 from ...data.envs.worker import Reply, View
 from ...data.schema import Observation, Schema
-from ..agent.numbers import standardised
+from ..agent.policy_input import standardised
 from ..learners.learner import Decisions
 from ..replay.replay import Seen, Source, Step
 

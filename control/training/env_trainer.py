@@ -1,24 +1,98 @@
 """Training in an env: its logs, and evaluations in the same pool, so that no second set of envs is needed."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
+from statistics import fmean
+from typing import Any
 
+import numpy as np
+from matplotlib.figure import Figure
+from stable_baselines3.common.logger import Logger, make_output_format
+
+from ...data.envs.player import Episode, success_rate
 from ...data.envs.pool import env_seeds
 from ...data.system.budget import Budget
+from ...data.system.files import atomic, claim, discard
 from ...data.system.progress import figure
 from ..agent.play import Playable, play
+from ..agent.store import CURVE, EVENTS, PROGRESS
 from ..config.settings import AgentSettings
 from ..learners.sb3_learner import Sb3Learner
 from ..replay.replay import Replay
 from .collector import PoolCollector
-from .logs import Logs
 from .loop import Trainer
 from .schedule import EvalCost, EvalSchedule
 
 # Hears the number of each evaluation but the last, and the best return so far.
 Interim = Callable[[int, float], None]
+_RECENT = 20
+
+
+class Logs:
+    """Every log counts the env's own steps. `open` begins them again with `rows`, which a checkpoint may have set."""
+
+    def __init__(self, folder: Path, collector: PoolCollector) -> None:
+        self._folder, self._collector = folder, collector
+        self.rows: list[dict[str, Any]] = []
+
+    def open(self) -> None:
+        folder = self._folder
+        discard(folder, EVENTS)
+        claim(folder / PROGRESS)
+        others = set(folder.glob(EVENTS))
+        self._logger = Logger(str(folder), [make_output_format(name, str(folder)) for name in ("csv", "tensorboard")])
+        for path in set(folder.glob(EVENTS)) - others:
+            claim(path)
+        for row in self.rows:
+            self._dump(row)
+
+    def recent(self) -> list[Episode]:
+        return [episode for _, episode in self._collector.episodes[-_RECENT:]]
+
+    def recent_return(self) -> float | None:
+        return fmean(episode.total_reward for episode in self.recent()) if self._collector.episodes else None
+
+    def recent_success(self) -> float | None:
+        return success_rate(self.recent())
+
+    def write(self, seconds: float, figures: Mapping[str, float], evaluation: Sequence[Episode] = ()) -> None:
+        row: dict[str, Any] = {"time/env_steps": self._collector.steps, "time/seconds": round(seconds, 2)}
+        if recent := self.recent():
+            row["rollout/ep_rew_mean"] = self.recent_return()
+            row["rollout/ep_len_mean"] = fmean(episode.length for episode in recent)
+        if evaluation:
+            row["eval/mean_reward"] = fmean(episode.total_reward for episode in evaluation)
+        row |= {"rollout/success_rate": self.recent_success(), "eval/success_rate": success_rate(evaluation), **figures}
+        self.rows.append({name: value for name, value in row.items() if value is not None})
+        self._dump(self.rows[-1])
+
+    def _dump(self, row: Mapping[str, Any]) -> None:
+        for name, value in row.items():
+            self._logger.record(name, value)
+        self._logger.dump(row["time/env_steps"])
+
+    def close(self, kept_steps: int | None) -> None:
+        self._logger.close()
+        figure = Figure(figsize=(7, 4), layout="constrained")
+        axes = figure.subplots()
+        if self._collector.episodes:
+            steps, returns = np.array([(at, episode.total_reward) for at, episode in self._collector.episodes]).T
+            counts = np.minimum(np.arange(len(returns)) + 1, _RECENT)
+            smooth = np.convolve(returns, np.ones(_RECENT))[: len(returns)] / counts
+            axes.plot(steps, returns, ".", color="C0", alpha=0.25, markersize=3, label="training episodes")
+            axes.plot(steps, smooth, color="C0", label=f"mean of the last {_RECENT}")
+        scores = [(row["time/env_steps"], row["eval/mean_reward"]) for row in self.rows if "eval/mean_reward" in row]
+        axes.plot(*np.reshape(scores, (-1, 2)).T, "o", color="C1", label="evaluations")
+        if kept_steps is not None:
+            axes.axvline(kept_steps, color="C2", linestyle="--", label="kept agent")
+        axes.set(xlabel="env steps", ylabel="return")
+        axes.set_title(self._collector.pool.recipe.id, parse_math=False)
+        axes.grid(alpha=0.3)
+        axes.legend()
+        with atomic(self._folder / CURVE) as temporary:
+            figure.savefig(temporary, dpi=110)
 
 
 class EnvTrainer(Trainer):

@@ -28,7 +28,6 @@ from ...data.system.files import PathLike, as_paths
 from ...data.system.progress import say
 from ...data.system.resources import check_disk, check_memory, keep_freed_memory, usable_cores
 from ..agent.agent import Interface
-from ..agent.goals import goal_reward
 from ..agent.policy_input import PolicyInput
 from ..agent.store import CHECKPOINT, CURVE, Header, encoder_path, start_folder
 from ..config.settings import Algo, Settings, section_name
@@ -36,7 +35,7 @@ from ..learners.build import build_learner, choose_algorithm, replay_settings
 from ..learners.learner import Learner
 from ..realtime.client import ActorClient
 from ..replay.frames import compress
-from ..replay.hindsight import Hindsight
+from ..replay.hindsight import Hindsight, goal_reward
 from ..replay.recordings import observations, prefill
 from ..replay.replay import Replay, Source
 from .agent_trainer import AgentTrainer

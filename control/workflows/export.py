@@ -25,10 +25,8 @@ from ..agent.agent import Agent
 from ..agent.store import load_agent
 from ..config.resolve import CommandLine, Overrides, resolve
 from ..exporting.chain import AgentStep, EncoderStep
-from ..exporting.graph import build
-from ..exporting.metadata import describe
-from ..exporting.parity import Parity, check_agent, check_encoders
-from ..exporting.samples import SAMPLES, match_cameras, played, recorded
+from ..exporting.graph import build, describe
+from ..exporting.parity import SAMPLES, Parity, check_agent, check_encoders, match_cameras, played, recorded
 
 Source = Dataset | EnvPool
 _NO_ENV = "--dataset without --env plays no env"

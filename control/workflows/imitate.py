@@ -23,8 +23,7 @@ from ...data.system.budget import Budget, stop_gently, stop_requested
 from ...data.system.files import OutputFolder, PathLike, as_paths
 from ...data.system.resources import usable_cores
 from ..agent.agent import Interface
-from ..agent.numbers import standardised
-from ..agent.policy_input import PolicyInput
+from ..agent.policy_input import PolicyInput, standardised
 from ..agent.store import AGENT_FILES, save_policy, start_folder
 from ..config.resolve import Overrides, resolve
 from ..config.settings import Settings

@@ -30,8 +30,7 @@ from ..agent.store import AGENT_FILES, ENCODER, load_agent
 from ..agent.video import check_video
 from ..config.resolve import Overrides, resolve_after
 from ..config.settings import Settings
-from ..config.stage_budget import agent_budget, collect_share
-from ..stages import AgentStage, Sources, origin_of, sources_fingerprint
+from ..stages import AgentStage, Sources, agent_budget, collect_share, origin_of, sources_fingerprint
 from ..training.train import Origin, TimeSplit
 from .evaluate import evaluate_on
 from .journal import Journal

@@ -10,8 +10,7 @@ from ...data.system.budget import stop_gently
 from ...data.system.files import PathLike
 from ..config.resolve import Overrides, resolve_after
 from ..config.settings import Settings
-from ..config.stage_budget import agent_budget
-from ..stages import AgentStage, Sources
+from ..stages import AgentStage, Sources, agent_budget
 from ..training.train import TrainedAgent
 
 

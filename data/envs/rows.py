@@ -41,7 +41,7 @@ class Recorder:
         if self._waiting:
             before, chosen = self._waiting
             action = outcome.applied.action if outcome.applied else self._actions.to_env(chosen)
-            complete.append(self._row(before, action=action, reward=outcome.reward, terminal=False))
+            complete.append(self._row(before, action=action, reward=outcome.unshaped, terminal=False))
         if last:
             complete.append(self._row(View(copied(last.observation), last.state), terminal=outcome.terminated))
             self._episode = next(self._numbers)

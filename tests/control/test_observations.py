@@ -20,8 +20,8 @@ from latentpilot.ae.preprocess import as_tensor
 from latentpilot.ae.store import load_encoders, save_encoders
 from latentpilot.control import Agent, VecEncode
 from latentpilot.control.agent.agent import Interface
-from latentpilot.control.agent.numbers import Numbers, standardised
 from latentpilot.control.agent.policy import Policy
+from latentpilot.control.agent.policy_input import Numbers, standardised
 from latentpilot.data import Dataset, DatasetWriter, FlatKeys, LatentpilotError, Recipe, make_env
 from latentpilot.data.checks.declared import breaches
 from latentpilot.data.envs.actions import map_actions

@@ -7,8 +7,7 @@ from hypothesis import strategies as st
 
 from latentpilot.control.replay.frames import FrameBuffer, remove_unused
 from latentpilot.control.replay.hindsight import Hindsight
-from latentpilot.control.replay.replay import Replay, Step
-from latentpilot.control.replay.rewards import RewardScale
+from latentpilot.control.replay.replay import Replay, RewardScale, Step
 from latentpilot.data import LatentpilotError
 from latentpilot.data.envs.goal_reward import pack_info, unpack_info
 
