@@ -4,7 +4,7 @@ import argparse
 import time
 from pathlib import Path
 
-from commands import evaluate, hold, latentpilot, play, score
+from commands import hold, latentpilot, play, score
 
 ENV, HZ = "latentpilot/Puck-v0", 20
 
@@ -29,7 +29,8 @@ def random_action(env):
 for seed in args.seeds:
     options = ["--realtime", "--hz", HZ, "--neutral", "0,0", "--max-change", 0.5, "--minutes", args.minutes]
     run = latentpilot("run", ENV, *options, "--seed", seed, "--out", args.out / f"realtime-{seed}", "--force")
-    fresh = evaluate(run["agent"], args.episodes)
+    # A real env takes no seed.
+    fresh = latentpilot("evaluate", run["agent"], "--episodes", args.episodes)
     print(f"{ENV} seed {seed}: {score(fresh)}, success {fresh['success_rate']:.0%}")
     print(f"  run: {run['wall']:.0f} s, {lateness(run)}; evaluate: {lateness(fresh)}", flush=True)
     hold("real time, share of steps on time", 1 - run["timing"]["late_steps"] / run["timing"]["steps"], 0.99)
