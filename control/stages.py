@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from ..data.dataset.reader import Dataset
 from ..data.dataset.shard import SHARDS
 from ..data.envs.pool import EnvPool
 from ..data.errors import LatentpilotError
+from ..data.importers.opening import open_frames
 from ..data.system.budget import Budget
 from ..data.system.files import (
     WRITER,
@@ -29,18 +31,15 @@ from ..data.system.files import (
     locked,
     write_text,
 )
-from ..data.system.resources import check_disk
 from ..data.system.stored import check_unchanged
 from .agent.store import AGENT_FILES, CURVE, DEMOS, ENCODER, resumable
 from .config.resolve import CommandLine, Overrides, stored_settings
 from .config.settings import AgentSettings, Algo, Settings, section_name
-from .training.checkpoint import same_encoder
-from .training.train import Origin, TrainedAgent, check_training, train_on
+from .training.checks import check_room, check_training, same_encoder
+from .training.train import Origin, TrainedAgent, train_on
 
 Sources = PathLike | Sequence[PathLike] | None
 AS_BEFORE = "Resume with the same one, or start again."
-# An encoder and its checkpoint, the logs and the pictures.
-_SMALL_FILES = 20e6
 _DEFAULT_MINUTES = 5.0
 # Collection takes at most this share of a step budget.
 _COLLECTED_STEPS = 0.2
@@ -92,6 +91,7 @@ class AgentStage:
                 pass
         self.earlier = resumable(self._folder) if resume else None
         self._note = f"{WRITER}: {sources_fingerprint(demos)}\n"
+        self._opened, self._recorded = ExitStack(), None
 
     def check(
         self,
@@ -104,7 +104,9 @@ class AgentStage:
     ) -> dict[str, Encoder] | None:
         """Refuse all that would fail later, or be ignored. Returns `encoder`, loaded."""
         folder, earlier, noted = self._folder, self.earlier, self._folder / DEMOS
-        algo = check_training(pool, settings, bool(self._demos), folder if earlier else None)
+        if self._demos and not earlier:
+            self._recorded = self._opened.enter_context(open_frames(*self._demos))
+        algo = check_training(pool, settings, self._recorded, folder if earlier else None)
         refuse_unused(given, settings, algo, bool(self._demos or (earlier and noted.exists())), encoder is None)
         encoders = None if encoder is None else encoders_for(pool.schema.cameras, encoder, pool.recipe.id)
         if earlier:
@@ -119,12 +121,8 @@ class AgentStage:
             own = load_encoders(folder / ENCODER) if encoders else {}
             if encoders and not all(key in own and same_encoder(each, own[key]) for key, each in encoders.items()):
                 raise LatentpilotError(f"{subject} with another encoder. Its own is {folder / ENCODER}.")
-        else:
-            # The least that the replay's latents take, in a checkpoint and its successor.
-            rows = min(getattr(getattr(settings, section_name(algo)), "buffer_size", 0), budget.most_steps)
-            latents = sum(each.latent_dim for each in encoders.values()) if encoders else settings.ae.latent_dim
-            needed = _SMALL_FILES + 8 * latents * rows / settings.env.repeat
-            check_disk(folder, needed, "Training", "Free some space, or write to another disk.")
+        latents = [encoders[key].latent_dim if encoders else settings.ae.latent_dim for key in pool.schema.cameras]
+        check_room(pool, settings, algo, budget, folder, 4 * sum(latents), not encoders and settings.run.rounds > 1)
         if settings.checks:
             check_start(pool, seed or 0)
         return encoders
@@ -133,13 +131,13 @@ class AgentStage:
         self, pool: EnvPool, encoder: Encoders, settings: Settings, budget: Budget, seed: int, device: str, **more: Any
     ) -> tuple[TrainedAgent, int]:
         """As `train_on`, which takes the `more`."""
-        with self.output as output:
+        with self._opened, self.output as output:
             if self._demos:
                 write_text(output.path / DEMOS, self._note)
             elif not self.earlier:
                 discard(output.path, DEMOS)
             trained, count = train_on(
-                pool, encoder, output.path, settings, budget, seed, device, self._demos, self.earlier, **more
+                pool, encoder, output.path, settings, budget, seed, device, self._recorded, self.earlier, **more
             )
         return replace(trained, agent=output.path, curve=output.path / CURVE), count
 

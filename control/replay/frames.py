@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 import torch
 from isal import isal_zlib
-from isal.igzip_lib import IsalError
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -105,7 +104,7 @@ class FrameBuffer:
                     file.seek(offsets[place])
                     try:
                         table[done] = memoryview(isal_zlib.decompress(file.read(offsets[place + 1] - offsets[place])))
-                    except (IsalError, ValueError) as error:
+                    except (isal_zlib.error, ValueError) as error:  # pyright: ignore[reportGeneralTypeIssues]
                         raise LatentpilotError(f"{path} is damaged. Delete it to go on without its steps.") from error
                     done += 1
         parts = (torch.from_numpy(table.view(fields)[str(i)][:, 0].copy()) for i in range(len(self._layout)))

@@ -40,14 +40,23 @@ def _decisions(dataset: Dataset, repeat: int) -> Rows:
     return np.flatnonzero((step % (repeat // recorded) == 0) | (np.diff(dataset.episode, append=-1) != 0))
 
 
-def check_recording(dataset: Dataset, replay: Replay, actions: ActionMap, with_rewards: bool) -> None:
-    assert replay.policy_input
-    for key, name in camera_names(dataset, replay.policy_input.schema).items():
-        replay.policy_input.encoders[key].check_camera(dataset.cameras[name], name, str(dataset))
+def check_recording(dataset: Dataset, schema: Schema, actions: ActionMap, recipe: Recipe, with_rewards: bool) -> None:
+    """Refuse one that an agent with this schema and these actions cannot learn from."""
+    cameras = {name: schema.cameras[key] for key, name in camera_names(dataset, schema).items()}
+    for name, spec in cameras.items():
+        if not spec.same_frames(dataset.cameras[name]):
+            raise LatentpilotError(f'"{name}" in {dataset} is {dataset.cameras[name]}, but {recipe.id} gives {spec}.')
     if with_rewards and "reward" not in dataset.columns:
         raise LatentpilotError(f"{dataset} has no rewards, so it cannot start a replay. Leave ENV out to imitate it.")
-    if (size := dataset.column("action")[0].size) != len(actions.low):
-        raise LatentpilotError(f"{dataset} has actions of {size} numbers, but the env takes {len(actions.low)}.")
+    taken = dataset.column("action").reshape(len(dataset), -1)
+    if taken.shape[1] != len(actions.low):
+        raise LatentpilotError(
+            f"{dataset} has actions of {taken.shape[1]} numbers, but the env takes {len(actions.low)}."
+        )
+    if with_rewards and not (np.isfinite(taken).all(1) & np.isfinite(dataset.column("reward").ravel())).any():
+        raise LatentpilotError(f"{dataset} has no actions with rewards.")
+    sensor_columns(dataset, schema)
+    _decisions(dataset, recipe.repeat)
 
 
 def prefill(
@@ -61,7 +70,6 @@ def prefill(
 ) -> None:
     """A last action with no frame after it counts only if nothing could follow, or with `actions_alone`."""
     assert replay.policy_input
-    check_recording(dataset, replay, actions, with_rewards)
     schema, rows = replay.policy_input.schema, _decisions(dataset, recipe.repeat)
     sensors, taken = sensor_columns(dataset, schema), dataset.column("action").reshape(len(dataset), -1)[rows]
     rewards = np.add.reduceat(dataset.column("reward").ravel(), rows) if with_rewards else np.zeros(len(rows))

@@ -25,7 +25,7 @@ from ..agent.play import Playable, play
 from ..agent.store import AGENT_FILES, PROGRESS, load_agent, resumable
 from ..config.settings import Settings
 from ..stages import agent_budget
-from ..training.env_trainer import Interim
+from ..training.agent_trainer import Interim
 from ..training.train import train_on
 from .pixels import PixelAgent
 from .plan import OUTCOME, Job, Outcome, Plan, in_turn, read, write

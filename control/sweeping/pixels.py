@@ -28,8 +28,11 @@ from ...data.system.budget import Budget
 from ..agent.policy_input import PolicyInput
 from ..config.settings import Settings
 from ..learners.build import build_learner, choose_algorithm
+from ..training.checks import check_room
 from ..training.collector import PoolCollector
 from ..training.env_trainer import EnvTrainer
+from ..training.evaluator import Evaluator
+from ..training.schedule import EvalSchedule
 from ..training.train import build_replay
 
 # They settle the frames' range and kind, as a dataset does for an encoder.
@@ -116,9 +119,11 @@ class PixelAgent(EnvTrainer):
         self._inputs = inputs = _FrameStack(schema, encoders, pool.actions.space, history)
         shapes = [(each.spec.hwc[2], *each.spec.seen) for each in encoders.values()]
         cnn = {"features_extractor_class": _Cnn, "features_extractor_kwargs": {"shapes": shapes, "history": history}}
-        replay, _ = build_replay(pool, inputs, settings, algo, budget, seed)
+        check_room(pool, settings, algo, budget, folder, 2 * sum(map(math.prod, shapes)), keeps_frames=False)
+        replay = build_replay(pool, inputs, settings, algo, seed)
         learner = build_learner(settings, algo, inputs.size, pool.actions, len(pool), seed, pick_device(device), cnn)
-        super().__init__(collector, replay, learner, settings.agent, folder, budget, seed)
+        schedule = EvalSchedule(budget, collector, settings.agent.evaluations)
+        super().__init__(Evaluator(collector, schedule, settings.agent.eval_episodes, seed), replay, learner, folder)
         self.keep()
 
     def pilots(self, pool: EnvPool) -> list[_Pilot]:

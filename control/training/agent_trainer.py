@@ -1,6 +1,6 @@
 """Training an agent on latents, into its folder: the kept policy, refreshes and checkpoints."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import astuple
 from pathlib import Path
 from typing import Any
@@ -11,11 +11,17 @@ from ...data.system.files import atomic
 from ...data.system.progress import say
 from ..agent.agent import Agent, Interface
 from ..agent.store import CHECKPOINT, MODEL, save_policy
+from ..learners.sb3_learner import Sb3Learner
 from ..replay.frames import remove_unused
-from .checkpoint import load_version_1
-from .env_trainer import EnvTrainer, Interim
+from ..replay.replay import Replay
+from .env_trainer import EnvTrainer
+from .evaluator import Evaluator
 from .loop import Best
+from .migration import load_version_1
 from .refresh import Refresher
+
+# Hears the number of each evaluation but the last, and the best return so far.
+Interim = Callable[[int, float], None]
 
 
 class AgentTrainer(EnvTrainer):
@@ -23,15 +29,16 @@ class AgentTrainer(EnvTrainer):
 
     def __init__(
         self,
-        *arguments: Any,
+        evaluator: Evaluator,
+        replay: Replay,
+        learner: Sb3Learner,
         folder: Path,
         interface: Interface,
         refresher: Refresher,
         identity: Mapping[str, Any],
         interim: Interim | None,
-        **options: Any,
     ) -> None:
-        super().__init__(*arguments, folder=folder, **options)
+        super().__init__(evaluator, replay, learner, folder)
         self._folder, self._interface, self.refresher = folder, interface, refresher
         self._identity, self._interim, self._heard = identity, interim, 1
 

@@ -30,7 +30,7 @@ from ..sweeping.engine import Engine
 from ..sweeping.plan import PLAN, Arm, Job, Outcome, Plan, outcomes, read, write
 from ..sweeping.space import distributions, usual_space
 from ..sweeping.summary import Row, best_of, summarise
-from ..training.train import check_training
+from ..training.checks import check_training
 from .run import check_sources, resolve_run
 
 # The best trials that are run again on fresh seeds, beside the settings that the search started from.
@@ -116,7 +116,7 @@ def sweep(
     chosen = replace(chosen, workers=chosen.workers or _WORKERS)
     _check_request(chosen, seeds, trials, tune, compare, demos)
     sources_fingerprint(demos)
-    algorithm = _try_env(chosen, encoder, compare, bool(demos), seed)
+    algorithm = _try_env(chosen, encoder, compare, demos, seed)
     refuse_unused(settings, chosen, algorithm, bool(demos), encoder is None)
     given = {
         "settings": chosen,
@@ -175,12 +175,12 @@ def _check_request(
             raise LatentpilotError(message)
 
 
-def _try_env(settings: Settings, encoder: Any, compare: Sequence[str], demos: bool, seed: int) -> Algo:
+def _try_env(settings: Settings, encoder: Any, compare: Sequence[str], demos: Sources, seed: int) -> Algo:
     """Find here, once, what would otherwise fail in every run."""
     if "state" in compare:
         EnvPool(settings.env, 1, blind=True).close()
-    with EnvPool(settings.env, 1) as pool:
-        algo = check_training(pool, settings, demos)
+    with EnvPool(settings.env, 1) as pool, open_frames(*as_paths(demos)) if demos else nullcontext() as recorded:
+        algo = check_training(pool, settings, recorded)
         if encoder is not None:
             encoders_for(pool.schema.cameras, encoder, settings.env.id)
         if settings.checks:

@@ -10,7 +10,8 @@ from latentpilot.ae import load_encoder
 from latentpilot.control.config.resolve import resolve
 from latentpilot.control.learners.build import choose_algorithm
 from latentpilot.control.training.collector import PoolCollector
-from latentpilot.control.training.schedule import EvalCost, EvalSchedule
+from latentpilot.control.training.evaluator import Evaluator
+from latentpilot.control.training.schedule import EvalSchedule
 from latentpilot.data import EnvPool, LatentpilotError, Recipe
 from latentpilot.data.envs.actions import map_actions
 from latentpilot.data.envs.player import Episode
@@ -56,7 +57,7 @@ def test_the_policy_changes_and_the_encoder_does_not(tmp_path, reach, reach_run,
 def test_the_time_kept_back_is_near_what_evaluations_cost_despite_one_long_episode(episodes):
     with EnvPool(Recipe("latentpilot/Reach-v0", max_episode_steps=100_000), 2) as pool:
         schedule = EvalSchedule(Budget(seconds=1000), PoolCollector(pool, 0), 4)
-    cost, schedule.collector.steps = EvalCost(schedule, pool, episodes, later=1), 100_000
+    cost, schedule.collector.steps = Evaluator(schedule.collector, schedule, episodes, 0, later=1), 100_000
     schedule.budget.spend(500)
     cost.note_evaluation([Episode(0, 1000, None)] * episodes, 1000 * episodes, seconds=10)
     cost.note_training([Episode(0, 500, None)] * 19 + [Episode(0, 10_000, None)])

@@ -1,5 +1,7 @@
 import csv
+import shutil
 import signal
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -139,4 +141,15 @@ def test_needs_beyond_memory_or_disk_are_refused_at_once(tmp_path, given, monkey
         control.train_agent(ENV, given / "e", tmp_path / "agent", steps=10**7, settings=QUICK)
     with pytest.raises(LatentpilotError, match=r"Recording .* frames needs .* GB"):
         control.collect(ENV, tmp_path / "frames", frames=10**13, settings=QUICK)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_runs_frames_and_demonstrations_are_checked_before_anything_is_written(tmp_path, given, monkeypatch):
+    env, usage = f"{Path(__file__).parents[1] / 'grainy_env.py'}:grainy", shutil.disk_usage(tmp_path)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=2 * 10**9))
+    # A million latents would fit, but not their frames.
+    with pytest.raises(LatentpilotError, match=r"and its frames.* needs [45]\.\d GB.*run\.frames_mb"):
+        control.run(env, tmp_path / "run", steps=10**6, settings=QUICK)
+    with pytest.raises(LatentpilotError, match=r"is 32x32 RGB.*gives 16x16"):
+        control.run(ENV, tmp_path / "run", demos=given / "frames", steps=99, settings=QUICK | {"env.args.size": 16})
     assert not list(tmp_path.iterdir())
