@@ -1,5 +1,6 @@
-"""Ray: on this machine, or on a cluster that the user has started."""
+"""Ray, on this machine or on the user's cluster, and recording on all of its nodes into one folder."""
 
+import itertools
 import logging
 import os
 import socket
@@ -9,9 +10,17 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from ...data.dataset.reader import Dataset, is_dataset
+from ...data.dataset.record import Tally, fill
+from ...data.envs.pool import EnvPool
 from ...data.errors import LatentpilotError, import_extra
-from ...data.system.files import make_folder
-from ...data.system.resources import usable_cores
+from ...data.system.budget import Budget, stop_gently, stop_requested
+from ...data.system.files import PathLike, make_folder
+from ...data.system.progress import Progress, say
+from ...data.system.resources import exploring_workers, usable_cores
+from ..config.settings import Settings
 
 _SWITCHES = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -25,6 +34,7 @@ _SWITCHES = {
 # Only small messages pass through Ray, which would otherwise claim a third of the memory.
 _PRIVATE = {"object_store_memory": 100 << 20, "include_dashboard": False}
 _KNOCK_SECONDS = 5
+_MOST_ROUNDS = 4
 _QUIET = {"log_to_driver": False, "logging_level": logging.CRITICAL}
 
 
@@ -93,7 +103,7 @@ def nodes() -> list[Node]:
     return found
 
 
-def start_on(node: Node, cpus: int, function: Callable[..., Any], *arguments: Any) -> Any:
+def _start_on(node: Node, cpus: int, function: Callable[..., Any], *arguments: Any) -> Any:
     """A Ray task that runs there or nowhere, and only once."""
     place = need("ray.util.scheduling_strategies").NodeAffinitySchedulingStrategy(node.id, soft=False)
     return need("ray").remote(num_cpus=cpus, max_retries=0, scheduling_strategy=place)(function).remote(*arguments)
@@ -110,7 +120,7 @@ def check_shared(folder: Path) -> None:
     ray = need("ray")
     make_folder(folder)
     with tempfile.NamedTemporaryFile(prefix=".", dir=folder.resolve()) as token:
-        for node, task in [(node, start_on(node, 0, _sees, token.name)) for node in nodes()]:
+        for node, task in [(node, _start_on(node, 0, _sees, token.name)) for node in nodes()]:
             try:
                 found = ray.get(task)
             except ray.exceptions.RayError as error:
@@ -126,3 +136,68 @@ def check_shared(folder: Path) -> None:
 def _sees(path: str) -> bool:
     """Unlike `os.path.exists` itself, this makes the node import latentpilot."""
     return os.path.exists(path)
+
+
+def fill_from_nodes(
+    settings: Settings, agent: PathLike | None, device: str, folder: Path, budget: Budget, seed: int
+) -> Tally:
+    """Nodes record shares in step with their CPUs. What a lost one had not committed is shared out again."""
+    check_shared(folder)
+    before, reported, numbers = _held(folder), np.zeros(3, int), itertools.count(1)
+    frames = episodes = 0
+    for _ in range(_MOST_ROUNDS):
+        alive = nodes()
+        ends = np.cumsum([node.cpus for node in alive]) * (int(budget.steps) - frames) // sum(n.cpus for n in alive)
+        common = settings, agent, device, os.getcwd(), folder.resolve()
+        tasks = [
+            # The seeds' low bits are the user's, and the middle ones tell appended recordings apart.
+            _start_on(node, node.cpus, _collect, *common, share, seed + (next(numbers) << 80))
+            for node, share in zip(alive, np.diff(ends, prepend=0).tolist(), strict=True)
+            if share
+        ]
+        reported += _gather(tasks)
+        frames, episodes = (_held(folder) - before).tolist()
+        if frames >= budget.steps or stop_requested():
+            return Tally(frames, episodes, int(reported[2] + (frames - reported[0]) * settings.env.repeat))
+        say(f"A collector was lost. The other nodes record its last {int(budget.steps) - frames:,} frames.")
+    raise LatentpilotError(f"Collectors keep being lost. {folder} has gained {frames:,} frames; --append carries on.")
+
+
+def _held(folder: Path) -> Any:
+    dataset = Dataset(folder) if is_dataset(folder) else None
+    return np.array([len(dataset), dataset.episodes] if dataset else [0, 0])
+
+
+def _gather(tasks: list[Any]) -> Any:
+    """The sum of the tallies that came back. Ctrl-C or an env's error stops every collector."""
+    ray, total, count = need("ray"), np.zeros(3, int), len(tasks)
+    failure, cancelled = None, False
+    with Progress("collect") as progress:
+        while tasks:
+            if (stop_requested() or failure) and not cancelled:
+                cancelled = True
+                for task in tasks:
+                    ray.cancel(task)
+            ended, tasks = ray.wait(tasks, timeout=0.5)
+            try:
+                total += ray.get(ended[0]) if ended else 0
+            except ray.exceptions.RayTaskError as error:
+                failure = failure or (None if cancelled else error.cause)
+            except ray.exceptions.RayError:
+                pass
+            progress.update(1 - len(tasks) / count, f"{count - len(tasks)} of {count} collectors have finished")
+    if failure:
+        raise failure
+    return total
+
+
+def _collect(
+    settings: Settings, agent: PathLike | None, device: str, cwd: str, folder: Path, frames: int, seed: int
+) -> Tally:
+    work_in(cwd)
+    with stop_gently(), EnvPool(settings.env, settings.workers or exploring_workers()) as pool:
+        if agent is None:
+            return fill(pool, folder, Budget(frames), seed)
+        from ..agent.store import load_agent
+
+        return fill(pool, folder, Budget(frames), seed, load_agent(agent, device).pilots(pool))

@@ -1,4 +1,4 @@
-"""Hands a sweep's runs to Ray Tune, with Optuna to choose trials and ASHA to stop poor ones.
+"""Hands a sweep's runs to Ray Tune, with Optuna to choose trials from a space of settings and ASHA to stop poor ones.
 
 Tune's own files are pickles, so none is ever read. A resumed search is told its earlier trials again, from ours.
 """
@@ -6,24 +6,76 @@ Tune's own files are pickles, so none is ever read. A resumed search is told its
 import math
 import tempfile
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ...data.errors import LatentpilotError
 from ...data.system.budget import stop_requested
 from ...data.system.progress import Progress
+from ..config.settings import Algo, section_name
 from .cluster import need, nodes, work_in
 from .plan import Job, Plan, outcomes
-from .space import distributions, to_changes, to_point
 
 # Times that one run may lose its node or its process.
 _RETRIES = 3
 # Of the trials that reach half of the budget, one in this many goes on.
 _THINNING = 3
 _RANDOM_TRIALS = 6
+_COMMON = {"learning_rate": "3e-4..3e-3", "gamma": [0.9, 0.95, 0.98, 0.99]}
+_ON_POLICY = {"gae_lambda": "0.8..0.98", "entropy_weight": "1e-4..3e-2"}
+_OFF_POLICY = {"n_steps": [1, 3, 5], "tau": "3e-3..3e-2"}
+# Trials are compared at the same points of the same budget.
+_FIXED = "env.id", "agent.steps", "agent.minutes", "agent.evaluations"
+
+
+def usual_space(algo: Algo) -> dict[str, Any]:
+    """Settings of the learner alone, so that all trials share one encoder."""
+    section = section_name(algo)
+    own = _ON_POLICY if section in ("ppo", "a2c") else _OFF_POLICY
+    return {f"{section}.{name}": values for name, values in (_COMMON | own).items()}
+
+
+def distributions(plan: Plan) -> dict[str, Any]:
+    """Optuna's form of the space, once every choice and both ends of every range have proved to be valid settings.
+
+    A choice is drawn by its position, as Optuna cannot hold a list.
+    """
+    optuna, found = need("optuna.distributions"), {}
+    for name, values in plan.space.items():
+        if name in _FIXED or name.startswith("env.realtime"):
+            raise LatentpilotError(f"{name} must be the same in every trial, so it cannot be tuned.")
+        if isinstance(values, list) and values:
+            found[name] = optuna.CategoricalDistribution(range(len(values)))
+        else:
+            values = low, high = _ends(name, values)
+            kind = optuna.IntDistribution if isinstance(low, int) else optuna.FloatDistribution
+            found[name] = kind(low, high, log=low > 0 and high >= 9.99 * low)
+        for value in values:
+            plan.settings_with({name: value})
+    return found
+
+
+def _ends(name: str, text: Any) -> tuple[Any, Any]:
+    for number in (int, float):
+        try:
+            low, high = map(number, str(text).split(".."))
+        except ValueError:
+            continue
+        if float("-inf") < low < high < float("inf"):
+            return low, high
+    raise LatentpilotError(f"--tune {name} takes a range as LOW..HIGH, or choices as [A,B,C], not {text!r}.")
+
+
+def to_changes(space: Mapping[str, Any], point: Mapping[str, Any]) -> dict[str, Any]:
+    """Four digits are plenty, and leave a config that people can read."""
+    rounded = {name: float(f"{value:.4g}") if isinstance(value, float) else value for name, value in point.items()}
+    return {name: each[point[name]] if isinstance(each, list) else rounded[name] for name, each in space.items()}
+
+
+def to_point(space: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: each.index(changes[key]) if isinstance(each, list) else changes[key] for key, each in space.items()}
 
 
 @dataclass(frozen=True)
@@ -47,25 +99,20 @@ class Engine:
         )
         count = max(trials, len(known))
         options = {"search_alg": searcher, "scheduler": scheduler, "num_samples": count}
-        self._tune("search", count, partial(_trial, plan), {}, options)
+        self._tune("search", count, lambda point: Job(plan.seed, to_changes(plan.space, point), trial=True), **options)
 
     def run(self, jobs: Sequence[Job]) -> None:
         done = [each.job for each in outcomes(self.work) if each.mean_return is not None]
         if left := [job for job in jobs if job not in done]:
             grid = {"index": need("ray.tune").grid_search(list(range(len(left))))}
-            self._tune("seeds", len(left), lambda point: left[point["index"]], grid, {})
+            self._tune("seeds", len(left), lambda point: left[point["index"]], config=grid)
 
-    def _tune(
-        self, title: str, count: int, choose: Callable[[Any], Job], grid: dict[str, Any], options: dict[str, Any]
-    ) -> None:
+    def _tune(self, title: str, count: int, choose: Callable[[Any], Job], **options: Any) -> None:
         tune, alive = need("ray.tune"), nodes()
         cpus = min(self.cpus, max(node.cpus for node in alive))
         slots, gpus = sum(node.cpus // cpus for node in alive), sum(node.gpus for node in alive)
         # The networks are small, so runs share GPUs evenly.
         share = math.floor(100 / math.ceil(slots / gpus)) / 100 if gpus and self.device != "cpu" else 0
-
-        def trainable(point: dict[str, Any]) -> None:
-            self._work_on(choose(point))
 
         class Watch(tune.Callback):
             def on_step_end(self, iteration: int, trials: list[Any], **info: Any) -> None:
@@ -83,14 +130,12 @@ class Engine:
                 return stop_requested()
 
         with tempfile.TemporaryDirectory(prefix=".tune-", dir=self.work, ignore_cleanup_errors=True) as storage:
-            with Progress(title) as progress, warnings.catch_warnings():
-                warnings.simplefilter("ignore")
+            with Progress(title) as progress, warnings.catch_warnings(action="ignore"):
                 results = tune.run(
-                    trainable,
-                    config=grid,
+                    lambda point: self._work_on(choose(point)),
                     resources_per_trial={"cpu": cpus, "gpu": share},
                     # Optuna learns only from trials that ended before it was asked for the next.
-                    max_concurrent_trials=slots if options else None,
+                    max_concurrent_trials=slots if "search_alg" in options else None,
                     max_failures=_RETRIES,
                     raise_on_failed_trial=False,
                     reuse_actors=True,
@@ -114,7 +159,3 @@ class Engine:
         outcome = run_job(self.plan, job, self.work, self.device, report)
         if outcome.mean_return is not None:
             report(self.plan.settings["agent"]["evaluations"], outcome.mean_return)
-
-
-def _trial(plan: Plan, point: dict[str, Any]) -> Job:
-    return Job(plan.seed, to_changes(plan.space, point), trial=True)

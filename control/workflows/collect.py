@@ -14,8 +14,7 @@ from ...data.system.budget import Budget, stop_gently
 from ...data.system.files import OutputFolder, PathLike
 from ...data.system.resources import exploring_workers
 from ..config.resolve import Overrides, resolve, resolve_after
-from ..sweeping.cluster import cluster
-from ..sweeping.collectors import fill_from_nodes
+from ..sweeping.cluster import cluster, fill_from_nodes
 
 if TYPE_CHECKING:
     from ...ae.encoder import Encoder

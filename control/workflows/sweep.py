@@ -22,14 +22,10 @@ from ...data.system.stored import check_unchanged
 from ..config.resolve import Overrides
 from ..config.settings import Algo, Settings
 from ..stages import Sources, refuse_unused, sources_fingerprint
-from ..sweeping import tables
 from ..sweeping.cluster import check_shared, cluster, need
-from ..sweeping.config import config_for
-from ..sweeping.curves import draw_curves
-from ..sweeping.engine import Engine
+from ..sweeping.engine import Engine, distributions, usual_space
 from ..sweeping.plan import PLAN, Arm, Job, Outcome, Plan, outcomes, read, write
-from ..sweeping.space import distributions, usual_space
-from ..sweeping.summary import Row, best_of, summarise
+from ..sweeping.results import Row, best_of, config_for, draw_curves, latex, markdown, runs_csv, summarise
 from ..training.checks import check_training
 from .run import check_sources, resolve_run
 
@@ -226,13 +222,13 @@ def _report(plan: Plan, seeds: int, known: Sequence[Outcome], folder: Path, cloc
     budget = f"{settings.agent.steps:,} env steps a run" if settings.agent.steps else "equal time a run"
     caption = f"{settings.env.id}, {budget}, {plan.episodes} fresh episodes a seed. ± is a 95% interval over seeds."
     texts = {
-        "runs": tables.runs_csv(runs),
-        "table": tables.markdown(rows, caption),
-        "latex": tables.latex(rows, caption),
+        "runs": runs_csv(runs),
+        "table": markdown(rows, caption),
+        "latex": latex(rows, caption),
     }
     unset: list[str] = []
     if tried:
-        texts["trials"] = tables.runs_csv(tried)
+        texts["trials"] = runs_csv(tried)
     if ours := best_of([row for row in rows if row.changes or row.name == "latent"]):
         texts["config"], unset = config_for(plan.settings_with(ours.changes))
     for name, text in texts.items():

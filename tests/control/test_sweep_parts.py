@@ -9,12 +9,10 @@ from msgspec.structs import replace
 
 from latentpilot import control
 from latentpilot.control.config.resolve import resolve
-from latentpilot.control.sweeping import tables
-from latentpilot.control.sweeping.config import config_for
+from latentpilot.control.sweeping.engine import distributions, to_changes, to_point
 from latentpilot.control.sweeping.job import run_job
 from latentpilot.control.sweeping.plan import Job, Outcome, Plan
-from latentpilot.control.sweeping.space import distributions, to_changes, to_point
-from latentpilot.control.sweeping.summary import best_of, summarise
+from latentpilot.control.sweeping.results import best_of, config_for, latex, markdown, runs_csv, summarise
 from latentpilot.control.workflows import sweep
 from latentpilot.data import LatentpilotError
 
@@ -114,15 +112,15 @@ def test_intervals_are_students_and_a_failure_counts_against_a_row():
 )
 def test_a_table_can_be_read_at_any_scale(scale, text):
     rows = summarise([Outcome(Job(seed), 0, mean_return=-seed * scale, success_rate=0.5) for seed in (1, 2, 3)])
-    assert f"| {text} | 50.0% ± 0.0% | n/a |" in tables.markdown(rows, "")
+    assert f"| {text} | 50.0% ± 0.0% | n/a |" in markdown(rows, "")
 
 
 def test_users_text_stays_text():
     outcome = Outcome(Job(0, {"env.args.name": "a|b_%<i>"}), 0, mean_return=-1.0)
     rows = summarise([outcome])
-    assert r"a\|b\_%\<i\>" in tables.markdown(rows, "")
-    assert r"a\textbar{}b\_\%\textless{}i" in (text := tables.latex(rows, r"\input{x}")) and r"\input" not in text
-    (line,) = csv.DictReader(tables.runs_csv([replace(outcome, error="=1+1")]).splitlines())
+    assert r"a\|b\_%\<i\>" in markdown(rows, "")
+    assert r"a\textbar{}b\_\%\textless{}i" in (text := latex(rows, r"\input{x}")) and r"\input" not in text
+    (line,) = csv.DictReader(runs_csv([replace(outcome, error="=1+1")]).splitlines())
     assert (line["error"], line["return"]) == ("'=1+1", "-1.0")
 
 
