@@ -4,7 +4,7 @@ import itertools
 import math
 import re
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -107,13 +107,17 @@ def run(
         given = "--encoder" if encoder is not None else "--dataset" if frames else None
         # Every output is checked now, so that no stage's work is lost to a later one's refusal. Until a replacement
         # has begun, the agent in the folder is the one to be replaced.
-        ours = not journal.forced or bool(AGENT_FILES.ours(folder / "agent" / UNFINISHED))
-        stage = AgentStage(folder / "agent", journal.forced, journal.has_begun("agent") and ours, demos)
+        home = folder / "agent"
+        ours = not journal.forced or bool(AGENT_FILES.ours(home / UNFINISHED))
+        stage = AgentStage(home, journal.forced, journal.has_begun("agent") and ours, demos)
         journal.check(chosen, given, sources_fingerprint(dataset), bool(demos), not stage.earlier)
+        # An earlier agent keeps its encoder beside it until it is replaced.
+        first = folder / UNFINISHED / ENCODER if journal.forced and stage.output.path != home else folder / ENCODER
         if given is None:
             OutputFolder(folder / "dataset", DATASET_FILES, journal.forced, journal.resumed)
         if encoder is None or journal.replaces_encoder:
-            check_encoder_free(folder / ENCODER, journal.forced, journal.has_begun("encoder"))
+            for path in {folder / ENCODER, first}:
+                check_encoder_free(path, journal.forced, journal.has_begun("encoder"))
         if video is not None:
             check_video(Path(video), replacing)
         pick_device(device)
@@ -133,12 +137,12 @@ def run(
             stack.enter_context(in_use(*frames.folders))
             origin = origin_of(frames, result.dataset is not None, chosen, budget)
             if not stop_requested():
-                encoders = _train_encoder(origin, folder / ENCODER, budget, journal, device)
+                encoders = _train_encoder(origin, first, budget, journal, device)
                 result = replace(result, encoder=encoders, picture=picture_path(encoders))
         result = replace(result, env_steps=journal.env_steps)
         if encoders is not None and not stop_requested():
             journal.enter("agent")
-            if stage.output.path == folder / "agent":
+            if stage.output.path == home:
                 journal.note_replaced()
             rest = Budget(chosen.agent.steps and max(1, chosen.agent.steps - journal.env_steps), budget.seconds_left)
             follow = partial(_follow_agent, folder, stage.output, origin is not None)
@@ -146,8 +150,11 @@ def run(
                 pool, encoders, chosen, rest, journal.seed, device, later_evaluations=1, interim=follow, origin=origin
             )
             follow()
-            if not stop_requested():
+            if trained.agent == home:
                 journal.note_replaced()
+                if origin:
+                    _drop_draft(first, folder / ENCODER)
+                    result = replace(result, picture=picture_path(folder / ENCODER))
             budget.spend(budget.seconds_left - rest.seconds_left if math.isfinite(budget.seconds) else 0)
             # Better a little late than with no score at all.
             closing, overtime = Budget(seconds=max(0.0, budget.seconds_left)), 5 + 0.05 * budget.seconds
@@ -159,7 +166,7 @@ def run(
                 **{name: getattr(scored, name) for name in shared},
                 **{name: getattr(trained, name) for name in ("agent", "curve", "time_split", "rounds")},
                 returns=tuple(scored.returns),
-                encoder=result.encoder or trained.agent / ENCODER,
+                encoder=(folder if origin and trained.agent == home else trained.agent) / ENCODER,
                 env_steps=result.env_steps + trained.env_steps,
                 eval_steps=trained.eval_steps + pool.env_steps - before,
             )
@@ -217,8 +224,22 @@ def _remove_encoder(path: Path, given: Mapping[str, Encoder]) -> None:
 
 def _follow_agent(folder: Path, agent: OutputFolder, own: bool, *_: object) -> None:
     """Keep the run's `own` encoder that of the kept policy, as any other would mislead beside model.zip."""
-    if own and fingerprint(agent.path / ENCODER) != fingerprint(folder / ENCODER):
-        copy_file(agent.path / ENCODER, folder / ENCODER)
+    path = folder / ENCODER
+    if (
+        own
+        and agent.path.parent == folder
+        and not (path.exists() and fingerprint(agent.path / ENCODER) == fingerprint(path))
+    ):
+        copy_file(agent.path / ENCODER, path)
+
+
+def _drop_draft(draft: Path, path: Path) -> None:
+    """Its agent is in place now, and `path` follows that."""
+    if draft != path:
+        picture_path(draft).replace(picture_path(path))
+        draft.unlink()
+        with suppress(OSError):
+            draft.parent.rmdir()
 
 
 def _collect(pool: EnvPool, out: Path, settings: Settings, budget: Budget, journal: Journal) -> Path:

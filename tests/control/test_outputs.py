@@ -2,19 +2,23 @@
 
 import json
 import shutil
+import signal
+from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from helpers import crash, same_weights
+from helpers import at_call, crash, same_weights
 from PIL import Image
 from typer.testing import CliRunner
 
 from latentpilot import ae, control, data
 from latentpilot.ae.store import encoder_digest, load_encoders, save_encoders
+from latentpilot.ae.training.trainer import Trainer
 from latentpilot.cli.commands import app
 from latentpilot.control import stages
 from latentpilot.control.agent.store import encoder_path, resumable, save_policy
+from latentpilot.control.training.agent_trainer import AgentTrainer
 from latentpilot.control.workflows import sweep
 from latentpilot.data import LatentpilotError
 
@@ -221,6 +225,25 @@ def test_the_runs_encoder_follows_its_agent_through_a_refresh(run, monkeypatch):
     result = control.run(ENV, run, resume=True)
     assert same_weights(result.encoder, OLD / "encoder.safetensors")
     assert len({encoder_digest(path) for path in run.rglob("encoder*.safetensors")}) == 1
+
+
+@pytest.mark.parametrize("killed", [False, True])
+@pytest.mark.parametrize("moment", [(Trainer, "_batch", 2), (AgentTrainer, "_report", 2)])
+def test_an_agent_keeps_its_encoder_beside_it_until_it_is_replaced(run, first, monkeypatch, moment, killed):
+    encoder, picture = run / "encoder.safetensors", run / "encoder.preview.png"
+    with monkeypatch.context() as patch, suppress(MemoryError):
+        at_call(patch, *moment, crash if killed else lambda _: signal.raise_signal(signal.SIGINT))
+        assert control.run(ENV, run, steps=60, seed=2, force=True, settings=TINY).interrupted
+    assert (
+        encoder_digest(encoder) == encoder_digest(run / "agent" / encoder.name) == encoder_digest(first / encoder.name)
+    )
+    result = control.run(ENV, run, resume=True)
+    assert (
+        encoder_digest(encoder) == encoder_digest(run / "agent" / encoder.name) != encoder_digest(first / encoder.name)
+    )
+    assert (result.encoder, result.picture) == (encoder, picture)
+    assert picture.read_bytes() != (first / picture.name).read_bytes()
+    assert {path.name for path in run.iterdir()} == {path.name for path in first.iterdir()}
 
 
 def test_only_a_kill_before_the_first_checkpoint_starts_afresh(tmp_path):
