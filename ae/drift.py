@@ -65,7 +65,7 @@ def _lightings(colours: Tensor, lit: Tensor) -> list[Tensor]:
     y, x = (axis.flatten() for axis in torch.meshgrid([torch.linspace(-0.75, 0.75, _GRID)] * 2, indexing="ij"))
     grey, tints = (colours * lit).sum(0) / lit.sum(), torch.eye(len(colours))[..., None] * colours
     # Gain, saturation and tint, and then contrast and offset.
-    even = [0.15 * change for change in (colours, colours - grey, *tints)] + [0.2 * (colours - 0.5), 0.2]
+    even = [0.15 * change for change in (colours, colours - grey, *tints)] + [0.1 * (colours - 0.5), 0.1]
     # Ramps of added light, and shadows.
     uneven = [0.06 * x, 0.06 * y, *(0.3 * shade * colours for shade in (x, y, x * x / 2, x * y / 2, y * y / 2))]
     ones = lit.expand_as(colours)
