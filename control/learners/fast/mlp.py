@@ -3,6 +3,7 @@
 Tensors are (members, rows, width): twin critics are two members, and take one batched product a layer.
 """
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from typing import Any
@@ -15,6 +16,12 @@ _CUDA_PIECES = 32
 # One layer's module from each member. With fewer members than modules, Linear outputs lie side by side.
 Stage = Sequence[Any]
 _aten = torch.ops.aten
+# MKL, behind torch's matrix products, leaves AMD's AVX-512 unused. From this many multiplications on, oneDNN makes up
+# for its slower calls there, and is up to twice as fast. Intel's CPUs with AVX-512 all lack SSE4a.
+_CPU = torch.cpu.get_capabilities()
+_ONEDNN_FROM = (
+    1 << 22 if _CPU.get("avx512_f") and _CPU.get("sse4a") and torch.backends.mkldnn.is_available() else math.inf
+)
 _CACHE_LINE = 16  # in float32 elements
 
 
@@ -116,6 +123,15 @@ def _first(saved: Tensor, rows: int) -> Tensor:
     return saved if saved.shape[1] == rows else saved[:, :rows]
 
 
+def _product(left: Tensor, right: Tensor, out: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`left @ right + bias`, for each member."""
+    count, rows, columns = out.shape
+    if rows * columns * right.shape[1] < _ONEDNN_FROM or not out.is_cpu:
+        return torch.bmm(left, right, out=out) if bias is None else torch.baddbmm(bias, left, right, out=out)
+    members = zip(left, right.mT, [None] * count if bias is None else bias[:, 0], strict=True)
+    return torch.stack([torch.ops.mkldnn._linear_pointwise(*each, "none", [], "") for each in members], out=out)
+
+
 class _Linear:
     def __init__(self, stage: Stage, flat: FlatParameters, members: int) -> None:
         width = stage[0].in_features
@@ -125,14 +141,14 @@ class _Linear:
         self._output = _scratch(self.weight, self.weight.shape[1])
         self._input_grad = _scratch(self.weight, width)
         # With one output the product is an outer one, which broadcasting does in a third of the time.
-        self._product = torch.mul if self.weight.shape[1] == 1 else torch.bmm
+        self._product = torch.mul if self.weight.shape[1] == 1 else _product
 
     def forward(self, x: Tensor) -> Tensor:
         self._x = x
-        return torch.baddbmm(self._bias, x, self._transposed, out=self._output(x.shape[1]))
+        return _product(x, self._transposed, self._output(x.shape[1]), self._bias)
 
     def weight_grads(self, grad: Tensor) -> None:
-        torch.bmm(grad.mT, _first(self._x, grad.shape[1]), out=self._weight_grad)
+        _product(grad.mT, _first(self._x, grad.shape[1]), self._weight_grad)
         torch.sum(grad, 1, keepdim=True, out=self._bias_grad)
 
     def backward(self, grad: Tensor, weights: bool) -> Tensor:
