@@ -4,12 +4,12 @@ A worker process does so for each shard that the import sends it.
 """
 
 import io
-import pickle
 import struct
-import sys
+import warnings
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import lru_cache
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import IO, Any, Literal, NamedTuple, cast
 
@@ -152,14 +152,17 @@ class Uniform:
             except TooLarge as error:
                 raise oversized(f"{picture.name} is {error}") from error
             frames[key] = frame
-        for key, frame in () if self.cameras else frames.items():
-            spec = _spec(frame.shape, frame.dtype, pictures[key].layout)
-            sides = dict(zip("HW", self._size or (), strict=False))
-            self.cameras[key] = spec = replace(spec, shape=tuple(map(sides.get, spec.layout, spec.shape)))
-            check_frame_size(pictures[key].name, spec.hwc, spec.dtype)
-            self._firsts[key] = pictures[key].name, (spec.hwc, frame.dtype)
-            self.source_bytes += frame.nbytes
+        if not self.cameras:
+            for key, frame in frames.items():
+                self._settle(key, pictures[key], frame)
         return {key: self._fit(key, pictures[key], frame) for key, frame in frames.items()}
+
+    def _settle(self, key: str, picture: Picture, frame: NDArray[Any]) -> None:
+        spec, sides = _spec(frame.shape, frame.dtype, picture.layout), dict(zip("HW", self._size or (), strict=False))
+        self.cameras[key] = spec = replace(spec, shape=tuple(map(sides.get, spec.layout, spec.shape)))
+        check_frame_size(picture.name, spec.hwc, spec.dtype)
+        self._firsts[key] = picture.name, (spec.hwc, frame.dtype)
+        self.source_bytes += frame.nbytes
 
     def _fit(self, key: str, picture: Picture, frame: NDArray[Any]) -> NDArray[Any]:
         first, form = self._firsts[key]
@@ -176,33 +179,33 @@ class Uniform:
         )
 
 
-class Filled(NamedTuple):
-    """The cameras' measured ranges, and the entries that gave no frames, by position."""
+class Draft(NamedTuple):
+    """A shard that has only its frames: the cameras' measured ranges, and the entries that gave none, by position."""
 
+    path: Path
     cameras: dict[str, FrameSpec]
     lost: dict[int, Skipped]
 
 
-def fill(path: Path, cameras: Mapping[str, FrameSpec], moments: Iterable[Frames | Skipped], most: int) -> Filled:
+def write_draft(path: Path, cameras: Mapping[str, FrameSpec], moments: Iterable[Frames | Skipped], most: int) -> Draft:
     lost: dict[int, Skipped] = {}
-    with ShardWriter(path, cameras, most) as draft:
+    with ShardWriter(path, cameras, most) as writer:
         for position, frames in enumerate(moments):
             if isinstance(frames, Skipped):
                 lost[position] = frames
             else:
-                draft.add(frames)
-        return Filled(draft.finish(draft.rows), lost)
+                writer.add(frames)
+        return Draft(path, writer.finish(writer.rows), lost)
 
 
-def serve() -> None:
-    """Ends when the parent does, as that closes both pipes."""
+def serve(pipe: Connection, uniform: Uniform) -> None:
+    """Answer each shard's path and pictures with its draft, or with the error."""
     keep_freed_memory()
-    with suppress(EOFError, BrokenPipeError, pickle.UnpicklingError):
+    warnings.simplefilter("ignore")
+    with suppress(EOFError, ConnectionError):
         while True:
-            path, uniform, moments = pickle.load(sys.stdin.buffer)
+            path, moments = pipe.recv()
             try:
-                reply = fill(path, uniform.cameras, map(uniform.load, moments), len(moments) + 1)
+                pipe.send(write_draft(path, uniform.cameras, map(uniform.load, moments), len(moments) + 1))
             except (LatentpilotError, OSError) as error:
-                reply = error
-            pickle.dump(reply, sys.stdout.buffer)
-            sys.stdout.buffer.flush()
+                pipe.send(error)

@@ -84,15 +84,18 @@ def read_table(listing: Listing, path: Path) -> Table | None:
     data = naming or [line for line, row in rows.items() if any(cell and number(cell) is not None for cell in row)]
     if not data:
         return None
+    first = rows[data[0]]
     # A title may stand above the header, and units below it.
-    above = [row for line, row in rows.items() if line < data[0] and 2 * _width(row) > _width(rows[data[0]])]
-    if not (header := max(above, key=_width, default=None)):
-        three = sum(map(is_image, rows[data[0]][:3])) == 3
-        header = _UDACITY if three or (name.endswith("driving_log.csv") and is_image(rows[data[0]][0])) else []
-    if naming and not header:
-        listing.note(f"{name} has no header, so its columns are numbered. Add one that names the actions.")
-    header = header[: _width(header)] or [""] * max(_width(rows[line]) for line in data)
-    header = [key or f"column_{place}" for place, key in enumerate(header, 1)]
+    above = [row for line, row in rows.items() if line < data[0] and 2 * _width(row) > _width(first)]
+    if above:
+        header = max(above, key=_width)
+        header = [key or f"column_{place}" for place, key in enumerate(header[: _width(header)], 1)]
+    elif sum(map(is_image, first[:3])) == 3 or (name.endswith("driving_log.csv") and is_image(first[0])):
+        header = _UDACITY
+    else:
+        header = [f"column_{place + 1}" for place in range(max(_width(rows[line]) for line in data))]
+        if naming:
+            listing.note(f"{name} has no header, so its columns are numbered. Add one that names the actions.")
     twice = [key for key in header if header.count(key) > 1]
     wide = [line for line in data if _width(rows[line]) > len(header)]
     if (twice or wide) and not naming:
@@ -105,7 +108,7 @@ def read_table(listing: Listing, path: Path) -> Table | None:
             "Name each in a header, and write numbers with a decimal point."
         )
     whole = [line for line in data if len(rows[line]) >= len(header)]
-    odd = sorted({line for line in rows if line > data[0] or line in data[:1]} - set(whole))
+    odd = sorted({line for line in rows if line >= data[0]} - set(whole))
     skipped = [Skipped(f"{name} line {line}", f"Give it a cell for each of {', '.join(header)}.") for line in odd]
     cells = {key: tuple(rows[line][place] for line in whole) for place, key in enumerate(header)}
     return Table(name, whole, cells, skipped)

@@ -9,12 +9,13 @@ import zipfile
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 from numpy.testing import assert_array_equal
 from PIL import Image, ImageOps
 
 from latentpilot.data import Dataset, LatentpilotError, import_frames, open_frames
-from latentpilot.data.importers import archive, drafts
+from latentpilot.data.importers import archive, convert
 from latentpilot.data.system.progress import Progress
 
 INPUTS = {"cam/image_array": "image_array", "user/angle": "float", "user/throttle": "float", "user/mode": "str"}
@@ -293,9 +294,9 @@ def test_real_tub(out, tub_archive):
 @pytest.fixture
 def in_processes(monkeypatch):
     """Small sources go the way of large ones."""
-    monkeypatch.setattr(drafts, "WORKERS_FROM", 0)
-    monkeypatch.setattr(drafts, "SHARD_ROWS", 4)
-    monkeypatch.setattr(drafts, "usable_cores", lambda: 2)
+    monkeypatch.setattr(convert, "WORKERS_FROM", 0)
+    monkeypatch.setattr(convert, "SHARD_ROWS", 4)
+    monkeypatch.setattr(convert, "usable_cores", lambda: 2)
 
 
 def test_worker_processes_keep_order_episodes_and_names(source, out, in_processes):
@@ -315,11 +316,21 @@ def test_worker_processes_keep_order_episodes_and_names(source, out, in_processe
     refused(source, out.with_name("other"), r"15\.png is 20x20")
 
 
+def test_a_worker_that_dies_fails_the_import(source, out, monkeypatch, in_processes):
+    make_tub(source, 40)
+    before = set(psutil.Process().children())
+    monkeypatch.setattr(
+        Progress, "update", lambda *_: [each.kill() for each in {*psutil.Process().children()} - before]
+    )
+    refused(source, out, "a decoding process ended")
+    assert set(psutil.Process().children()) <= before
+
+
 @pytest.mark.parametrize("cores", [1, 2])
 def test_ctrl_c_keeps_the_frames_so_far(source, out, monkeypatch, in_processes, cores):
     make_tub(source, 40)
-    monkeypatch.setattr(drafts, "usable_cores", lambda: cores)
-    monkeypatch.setattr(drafts, "_READ_AHEAD", 1)
+    monkeypatch.setattr(convert, "usable_cores", lambda: cores)
+    monkeypatch.setattr(convert, "_READ_AHEAD", 1)
     monkeypatch.setattr(Progress, "update", lambda *_: signal.raise_signal(signal.SIGINT))
     result = import_frames(source, out)
     assert result.interrupted and 0 < result.frames < 40
@@ -359,7 +370,7 @@ def test_a_recording_that_cannot_fit_on_the_disk_is_refused_at_once(source, out)
     make_tub(source, 2)
     manifest = source / "manifest.json"
     manifest.write_text(manifest.read_text().replace('"current_index": 2', f'"current_index": {10**13}'))
-    refused(source, out, r"frames need about .* free")
+    refused(source, out, r"frames needs .* GB .* free.* --every N")
 
 
 def test_open_frames_joins_datasets_and_recordings_and_cleans_up(source, out, tmp_path, monkeypatch, capsys):

@@ -165,6 +165,14 @@ def test_a_table_beside_images(source, load, text):
     assert_array_equal(dataset.column("sensors/speed"), [3, NAN, 5])
 
 
+@pytest.mark.parametrize("text", ["0.png,0.5\n1.png,-1\n", "7,0.5\n3,-1\n"])
+def test_a_table_with_no_header_has_numbered_columns(source, load, text):
+    images(source, ["0.png", "1.png"])
+    (source / "labels.csv").write_text(text)
+    dataset, told = load()
+    assert (steps(dataset), dataset.column("sensors/column_2").tolist()) == ([0, 1], [0.5, -1]) and "no actions" in told
+
+
 def test_a_table_tells_episodes_and_names_what_does_not_fit(source, load):
     images(source, [f"{step}.png" for step in range(5)])
     images(source / "unlabelled", ["0.png"], 9)
