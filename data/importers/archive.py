@@ -14,7 +14,7 @@ from typing import IO
 
 from ..errors import LatentpilotError
 from ..system.budget import stop_requested
-from .listing import MAX_DEPTH
+from .recording import MAX_DEPTH
 
 ENDINGS = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 MAX_EXPANSION = 200
@@ -26,11 +26,6 @@ _DAMAGE = (zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError, EOF
 
 # Each file's name, its size and its contents, which stay open until the next one is asked for.
 Members = Generator[tuple[str, int, IO[bytes]], None, None]
-
-
-def is_archive(path: Path) -> bool:
-    # By name, because other formats, such as npz, are zip files inside.
-    return path.is_file() and path.name.lower().endswith(ENDINGS)
 
 
 @contextmanager
@@ -70,9 +65,7 @@ def _tar_members(path: Path) -> Members:
 
 
 def _check_expansion(archive: Path, size: int, count: int) -> None:
-    limit = ALWAYS_ALLOWED_BYTES
-    if size > limit:
-        limit = max(limit, MAX_EXPANSION * archive.stat().st_size)
+    limit = max(ALWAYS_ALLOWED_BYTES, MAX_EXPANSION * archive.stat().st_size)
     if size > limit or count > MAX_FILES:
         raise LatentpilotError(
             f"it unpacks to more than {limit / 2**30:.1f} GiB or {MAX_FILES:,} files. "

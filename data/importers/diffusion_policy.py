@@ -9,9 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import LatentpilotError, import_extra
-from .arrays import check_column, moments, no_frames, sort_arrays
-from .listing import Listing, parsing
-from .recording import Entry, Recording
+from .arrays import check_column, moments, sort_arrays
+from .recording import Entry, Listing, Recording, parsing
 
 _ENDS = "meta/episode_ends"
 # Others, such as pickle, may run code.
@@ -105,6 +104,5 @@ def _entries(listing: Listing, root: Path, ends: NDArray[Any]) -> Iterator[Entry
     if not lengths.all():
         listing.note(f"Empty episodes in {index} are skipped: {(lengths == 0).sum():,}.")
     cameras, others = sort_arrays(name := listing.name(data), arrays, listing.note)
-    if not cameras:
-        return iter([no_frames(name, "If they are videos beside it, add them with real_data_to_replay_buffer.")])
-    return moments(name, cameras, others, listing.note, np.repeat(np.arange(len(ends)), lengths))
+    advice = "If they are videos beside it, add them with real_data_to_replay_buffer."
+    return moments(name, cameras, others, listing.note, np.repeat(np.arange(len(ends)), lengths), advice=advice)

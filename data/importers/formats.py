@@ -12,19 +12,17 @@ from .decoding import IMAGE_ENDINGS
 from .diffusion_policy import read_replay_buffers
 from .image_folder import read_image_folder
 from .lerobot import read_lerobot
-from .listing import Listing, list_files
-from .minari import read_minari
-from .recording import Notes, Recording, Skipped, some
+from .recording import Listing, Notes, Recording, Skipped, has_ending, list_files, some
 from .tub import read_tubs
 
-# A reader returns None for what is not its own.
+# A reader of an indexed format returns None for what is not its own.
 Reader = Callable[[Listing], Recording | None]
 
 # These are known by an index file, and hold images, videos or HDF5 files themselves.
 _INDEXED: dict[str, Reader] = {
     "DonkeyCar tubs": read_tubs,
     "LeRobot datasets": read_lerobot,
-    "Minari datasets": read_minari,
+    "Minari datasets": hdf5.read_minari,
     "zarr replay buffers": read_replay_buffers,
 }
 # Of these the commonest is read, as the others will be previews or calibration.
@@ -45,7 +43,8 @@ def open_recording(source: Path, note: Notes, skipped: list[Skipped]) -> Iterato
     listing = list_files(source, note)
     with ExitStack() as stack:
         try:
-            if archive.is_archive(source):
+            # By name, because other formats, such as npz, are zip files inside.
+            if source.is_file() and has_ending(source.name, archive.ENDINGS):
                 listing = list_files(stack.enter_context(archive.unpacked(source)), note)
             recording = _recognise(listing)
             # A reader that stopped halfway has files open.
@@ -86,7 +85,9 @@ def _recognise(listing: Listing) -> Recording:
 
 def _candidates(listing: Listing) -> Iterator[tuple[str, tuple[str, ...], Reader]]:
     yield from ((kind, (), read) for kind, read in _INDEXED.items())
-    kind = max(_LOOSE, key=lambda kind: listing.how_many(_LOOSE[kind][0]))
+    counts = {kind: listing.how_many(endings) for kind, (endings, _) in _LOOSE.items()}
+    kind = max(counts, key=counts.__getitem__)
     if kind == "HDF5 files" and any(matching(files, SHARDS) for files in listing.folders.values()):
         raise LatentpilotError("it holds a latentpilot dataset, which needs no import. Give that dataset's folder.")
-    yield kind, *_LOOSE[kind]
+    if counts[kind]:
+        yield kind, *_LOOSE[kind]

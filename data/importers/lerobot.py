@@ -14,11 +14,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import LatentpilotError, import_extra
-from .arrays import Camera, frame_layout, from_arrow, held, moments, no_frames, sort_arrays
-from .columns import role_of
+from .arrays import Camera, frame_layout, from_arrow, held, moments, role_of, sort_arrays
 from .decoding import decode_image
-from .listing import Listing, parsing
-from .recording import Decode, Entry, Picture, Recording, Skipped, lost, some
+from .recording import Decode, Entry, Listing, Picture, Recording, Skipped, lost, parsing, some
 from .video import Playhead, Video
 
 _BOOKKEEPING = ("timestamp", "frame_index", "episode_index", "index")
@@ -214,10 +212,10 @@ class _LeRobot:
             cameras[key] = Camera(len(times), itertools.chain.from_iterable(clips))
         ignored = _BOOKKEEPING if self.info.total_tasks > 1 else (*_BOOKKEEPING, "task_index")
         others = sort_arrays(name, {key: array for key, array in arrays.items() if key not in ignored}, note)[1]
-        if not cameras or not runs:
-            return iter([no_frames(name, f"Check that {self._meta} lists a camera, and that its videos are there.")])
-        listed = map(self._episodes.__contains__, episodes.tolist())
-        return itertools.compress(moments(name, cameras, others, note, episodes), listed)
+        advice = f"Check that {self._meta} lists a camera, and that its videos are there."
+        entries = moments(name, cameras, others, note, episodes, advice=advice)
+        unlisted = {(name, index) for index in runs if index not in self._episodes}
+        return (entry for entry in entries if isinstance(entry, Skipped) or entry.episode not in unlisted)
 
     def _runs(self, table: Path, episodes: NDArray[Any], times: NDArray[Any]) -> dict[int, slice]:
         """Each episode's rows, which must be where the index puts them, and as many."""
@@ -253,8 +251,8 @@ class _LeRobot:
         pictures = head.pictures(path, (start + times).tolist(), interval / 2, np.inf if end is None else end)
         if (depth := self.info.features[key].info) is None or depth.depth_min is None:
             return pictures
-        distances = _distances(depth, depth.depth_min, key)
-        return (each._replace(decode=partial(_decode_depth, each.decode, distances, key)) for each in pictures)
+        to_depth = partial(_look_up, _distances(depth, depth.depth_min, key), key)
+        return (picture.changed(to_depth) for picture in pictures)
 
 
 def _stored_camera(file: Any, first: Any, key: str, name: str) -> Camera | None:
@@ -289,7 +287,7 @@ def _distances(depth: _Depth, near: float, key: str) -> NDArray[Any]:
     return (1000 * metres).round().astype(np.uint16 if near >= 0 and far < 65.5 else np.float32)
 
 
-def _decode_depth(decode: Decode, distances: NDArray[Any], key: str) -> NDArray[Any] | None:
-    if (codes := decode()) is not None and (codes.dtype != np.uint16 or codes.max() >= _DEPTH_CODES):
+def _look_up(distances: NDArray[Any], key: str, codes: NDArray[Any]) -> NDArray[Any]:
+    if codes.dtype != np.uint16 or codes.max() >= _DEPTH_CODES:
         raise LatentpilotError(f'"{key}" is declared as depth, but its video is not 12-bit grey. Download it again.')
-    return None if codes is None else distances[codes]
+    return distances[codes]

@@ -12,10 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import LatentpilotError
-from .arrays import check_column, frame_layout, lone, moments, sort_arrays
-from .columns import role_of
-from .listing import Listing
-from .recording import Entry, Recording, Skipped
+from .arrays import check_column, frame_layout, lone, moments, role_of, sort_arrays
+from .recording import Entry, Listing, Recording, Skipped
 
 ENDINGS = (".npz",)
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError, OSError, tokenize.TokenError)
@@ -48,9 +46,8 @@ class _Array:
         return flat.reshape((stop - start, *self.shape[1:]), order="F" if self._fortran else "C")
 
 
-def read_npz(listing: Listing) -> Recording | None:
-    if not (paths := listing.ending_in(ENDINGS)):
-        return None
+def read_npz(listing: Listing) -> Recording:
+    paths = listing.ending_in(ENDINGS)
     lengths = [_length(path, listing.name(path)) for path in paths]
     longest = max(lengths)
     return Recording(sum(lengths), (entry for path in paths for entry in _entries(listing, path, longest)), paths)

@@ -20,8 +20,7 @@ from numpy.typing import ArrayLike
 from ..errors import LatentpilotError
 from .arrays import lone
 from .decoding import decode_image
-from .listing import UNREADABLE, Listing, lines, parse_json
-from .recording import Entry, Moment, Picture, Recording, Skipped
+from .recording import UNREADABLE, Entry, Listing, Moment, Picture, Recording, Skipped, lines, parse_json
 
 _AXES = (("steering", "angle"), ("throttle",))
 _USER_THROTTLE = ("user", "local_angle")

@@ -15,8 +15,7 @@ from ..dataset.shard import MAX_SIDE, check_frame_size
 from ..errors import import_extra
 from ..schema import IMAGE
 from ..system.resources import usable_cores
-from .listing import Listing
-from .recording import Entry, Moment, Picture, Recording, Skipped, lost
+from .recording import Entry, Listing, Moment, Picture, Recording, Skipped, lost
 
 ENDINGS = (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".mts", ".h264", ".h265", ".hevc")
 # FFmpeg goes by a file's contents, and would follow a playlist to other files and to the network.
@@ -131,10 +130,8 @@ class Video:
             self._container.close()
 
 
-def read_videos(listing: Listing) -> Recording | None:
-    if not (paths := listing.ending_in(ENDINGS)):
-        return None
-    length = 0
+def read_videos(listing: Listing) -> Recording:
+    paths, length = listing.ending_in(ENDINGS), 0
     for path in paths:
         with closing(Video(listing, path)) as video:
             length += video.length
