@@ -1,6 +1,6 @@
 from .dataset.reader import Dataset as Dataset
 from .dataset.record import record as record
-from .dataset.writer import DatasetWriter as DatasetWriter
+from .dataset.shard_writer import DatasetWriter as DatasetWriter
 from .envs.inputs import FlatKeys as FlatKeys
 from .envs.make import make_env as make_env
 from .envs.pool import EnvPool as EnvPool

@@ -1,5 +1,6 @@
 """The parts of an observation, their order and their roles."""
 
+import zlib
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -64,10 +65,6 @@ class Schema(Record, frozen=True):
     def render_key(self) -> str | None:
         return (RENDER if RENDER in self.cameras else IMAGE) if self.rendered else None
 
-    @property
-    def reads_info(self) -> bool:
-        return any(key.startswith(INFO) for key in self.keys)
-
     def unmeasured(self) -> "Schema":
         """As an env describes itself."""
         return replace(self, sensors={key: Sensor(s.size, s.first_class) for key, s in self.sensors.items()})
@@ -82,7 +79,7 @@ class Schema(Record, frozen=True):
             found[self.render_key] = frame
         elif self.rendered and len(keys) > 1:
             raise LatentpilotError("This agent also sees the rendered frame. Pass frame=env.render() as well.")
-        if info is not None and self.reads_info:
+        if info is not None and any(key.startswith(INFO) for key in keys):
             found = self._blank_info() | dict(leaves({"info": info}, "", keys)) | found
         if missing := [key for key in keys if key not in found]:
             advice = " Pass the env's info as well." if missing[0].startswith(INFO) else ""
@@ -101,11 +98,20 @@ class Schema(Record, frozen=True):
         return {key: blank for key, blank in blanks.items() if key.startswith(INFO)}
 
 
+def checksum(observation: Observation) -> int:
+    total = 0
+    for value in observation.values():
+        total = zlib.crc32(np.ascontiguousarray(value).data, total)
+    return total
+
+
 def leaves(tree: Any, bare: str, keys: Collection[str] | None = None) -> Iterable[tuple[str, Any]]:
     """The parts of a nested observation or space. Keys join with "/", and one with no nesting is named `bare`.
 
     A list or a tuple may be a `Tuple`'s parts or a `Box`'s numbers, and the `keys` that are wanted tell which.
     """
+    if isinstance(tree, np.ndarray):
+        return [(bare, tree)]
     found = list(_walk(tree, "", (), keys))
     parts = {name or bare: leaf for name, _, leaf in found}
     if len(parts) == len(found):

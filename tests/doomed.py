@@ -3,7 +3,7 @@
 from latentpilot import control
 from latentpilot.control.training import refresh
 from latentpilot.control.training.collector import PoolCollector
-from latentpilot.data.dataset import writer
+from latentpilot.data.dataset import shard_writer as writer
 
 ENV = "latentpilot/Reach-v0"
 COMMANDS = ["collect", "train-ae", "train-agent", "run", "refresh"]

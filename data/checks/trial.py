@@ -1,6 +1,5 @@
 """Plays a pool's first env at random, and notes whether its frames are black, frozen or noise."""
 
-import zlib
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -10,7 +9,7 @@ from numpy.typing import NDArray
 from ..envs.explore import explorer_for
 from ..envs.pool import EnvPool, env_seeds
 from ..errors import Fault, FaultError
-from ..schema import Observation
+from ..schema import Observation, checksum
 from ..spec import RGB, FrameSpec
 from ..system.budget import Budget
 
@@ -145,10 +144,7 @@ class Trace(NamedTuple):
 
     @classmethod
     def of(cls, moment: Moment) -> "Trace":
-        checksum = 0
-        for value in moment.observation.values():
-            checksum = zlib.crc32(value.tobytes(), checksum)
-        return cls(checksum, moment.reward, moment.first)
+        return cls(checksum(moment.observation), moment.reward, moment.first)
 
 
 def wander(pool: EnvPool, seed: int, decisions: int, variant: int = 0) -> Iterator[Moment]:

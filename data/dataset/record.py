@@ -6,19 +6,18 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from ..envs.explore import Actor, explorer_for
+from ..envs.explore import Actor, Row, explorer_for
 from ..envs.pool import EnvPool, env_seeds
 from ..envs.recipe import TIMEOUTS
-from ..envs.rows import Row
 from ..realtime.guard import Timing
 from ..system.budget import Budget, stop_gently, stop_requested
-from ..system.files import OutputFolder, PathLike, in_use
+from ..system.files import OutputFolder, PathLike
 from ..system.progress import Progress
 from ..system.resources import check_disk
 from ..system.stored import check_unchanged
 from .reader import Dataset
 from .shard import DATASET_FILES, Deflater
-from .writer import DatasetWriter
+from .shard_writer import DatasetWriter, drafting_in
 
 # They do not change what a row means, so a person may add to what random play recorded.
 _FREE = *TIMEOUTS, "realtime", "neutral", "home"
@@ -58,7 +57,7 @@ def record(
     seed: int = 0,
     append: bool = False,
     force: bool = False,
-    until: Callable[[], bool] = bool,
+    until: Callable[[], bool] = lambda: False,
 ) -> Collected:
     """Record `frames` frames, unless `seconds` or `until` end it. Without `actors`, one per worker, it explores."""
     filler = partial(fill, pool, actors=actors, until=until)
@@ -76,7 +75,7 @@ def record_with(
         recipes = {"env": earlier.recipe or pool.recipe}, {"env": pool.recipe}
         advice = "Record into another folder; train-ae takes several."
         check_unchanged(*recipes, f"{out} was recorded", advice, free=[f"env.{name}" for name in _FREE])
-        with in_use(folder := Path(out)):
+        with drafting_in(folder := Path(out)):
             # Otherwise the same seed would record the same episodes again.
             tally = filler(folder, budget, seed + (len(earlier) << 32))
     else:
@@ -92,7 +91,7 @@ def fill(
     budget: Budget,
     seed: int,
     actors: Sequence[Actor] | None = None,
-    until: Callable[[], bool] = bool,
+    until: Callable[[], bool] = lambda: False,
 ) -> Tally:
     """Add to a folder, which others may be adding to as well. `budget` counts frames."""
     steps_before, seeds, cameras = pool.env_steps, env_seeds(seed, "collect", len(pool)), pool.schema.cameras

@@ -95,9 +95,10 @@ class ActionMap(Record, frozen=True, omit_defaults=True):
 
     def to_env(self, choice: NDArray[Any]) -> Any:
         """Map one choice of the agent to the values of the env's action. `nested` makes them fit any env."""
-        choice, low, high = np.reshape(choice, -1), np.array(self.low), np.array(self.high)
+        choice = np.asarray(choice).reshape(-1)
         if self.kind == "discrete":
-            return int(choice[0] + low[0])
+            return int(choice.item(0) + self.low[0])
+        low, high = np.array(self.low), np.array(self.high)
         if self.kind == "multi_discrete":
             action = choice + low
         elif self.matrix:

@@ -1,4 +1,4 @@
-"""Builds the Gymnasium env that a recipe names."""
+"""Builds the Gymnasium env that a recipe names, and finds its time limit."""
 
 import importlib
 import importlib.util
@@ -13,11 +13,11 @@ from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 from gymnasium.wrappers import TimeLimit
 
 from ..errors import LatentpilotError, import_extra, install_hint
-from .limits import lift_inner_limits
 from .old_gym import is_old, modernise, old_spec
 from .recipe import Recipe
 from .wrappers import wrap
@@ -29,6 +29,8 @@ _KNOWN_PACKAGES = (
     (r"dm_control/", "shimmy", "dm-control"),
 )
 _EXTRAS = {"box2d": "box2d", "mujoco": "mujoco"}
+# Where Gymnasium's and gym's TimeLimit, MiniGrid and Meta-World keep theirs.
+_LIMITS = "_max_episode_steps", "max_episode_steps", "max_steps", "max_path_length"
 
 
 def names_code(env: str) -> bool:
@@ -74,12 +76,30 @@ def make_env(recipe: Recipe, spec: EnvSpec | None = None) -> gym.Env[Any, Any]:
         advice = f"the {extra} extra.\n{install_hint(extra)}" if extra else f"another package: {error}"
         raise LatentpilotError(f"{recipe.id} needs {advice}") from error
     if recipe.max_episode_steps:
-        lift_inner_limits(env)
+        # The outermost limit is ours, and decides alone.
+        for layer in [layer for layer in _layers(env) if type(layer).__name__ == "TimeLimit"][1:]:
+            layer._max_episode_steps = sys.maxsize
     for path, value in recipe.attributes.items():
         # shimmy's adapter reads attributes from the env within, but does not write them.
         inner: Any = getattr(env.unwrapped, "gym_env", None)
         _set_number(inner.unwrapped if is_old(inner) else env.unwrapped, path, value)
     return wrap(env, recipe)
+
+
+def time_limit(env: gym.Env[Any, Any]) -> int | None:
+    """The most steps that an episode takes, if the env says so."""
+    limits = [vars(layer).get(name) for layer in _layers(env) for name in _LIMITS]
+    # ALE counts frames, and a step may be a random number of them.
+    arguments = env.unwrapped.spec.kwargs if env.unwrapped.spec else {}
+    if frames := arguments.get("max_num_frames_per_episode"):
+        limits.append(frames // int(np.min(arguments.get("frameskip", 4))))
+    return min((limit for limit in limits if isinstance(limit, int) and 0 < limit < sys.maxsize), default=None)
+
+
+def _layers(env: Any) -> Iterator[Any]:
+    while isinstance(env, gym.Env) or is_old(env):
+        yield env
+        env = vars(env).get("env", vars(env).get("gym_env"))
 
 
 def _build(recipe: Recipe, spec: EnvSpec | None) -> gym.Env[Any, Any]:
@@ -162,10 +182,8 @@ def _arguments(creator: Callable[..., Any] | None, recipe: Recipe) -> dict[str, 
 
 
 def _set_number(env: object, path: str, value: float) -> None:
-    *parents, name = parts = path.split(".")
-    owner = (
-        None if any(part.startswith("_") for part in parts) else reduce(lambda o, p: getattr(o, p, None), parents, env)
-    )
+    *parents, name = path.split(".")
+    owner = None if "._" in f".{path}" else reduce(lambda holder, part: getattr(holder, part, None), parents, env)
     if not isinstance(getattr(owner, name, None), int | float):
         raise LatentpilotError(f"env.attributes names {path}, which is not a public number of this env.")
     setattr(owner, name, value)

@@ -14,13 +14,18 @@ from ..checks.declared import breaches
 from ..errors import Fault, FaultError, LatentpilotError
 from ..realtime.guard import Applied, Guard
 from ..realtime.limit import hands_off
-from ..schema import ACHIEVED, DESIRED, INFO, RENDER, STATE, Observation, Schema, leaves
+from ..schema import ACHIEVED, DESIRED, INFO, RENDER, STATE, Observation, Schema, checksum, leaves
 from .actions import ActionMap, map_actions
 from .drawing import Drawing, render
 from .goal_reward import GoalReward, pack_info, unpack_info
 from .inputs import camera_note, infer_schema, state_schema
-from .limits import Cutoff, time_limit
+from .make import time_limit
 from .recipe import Recipe
+
+# In decisions. No episode is cut off within a time limit of this length, and none goes on longer without one.
+LONGEST = 10_000
+# An episode has stalled when it has paid nothing for the first of these, and then shown nothing new for the second.
+_UNPAID, _STALE = 200, 300
 
 
 class Description(NamedTuple):
@@ -90,6 +95,30 @@ class Reply(NamedTuple):
         return self
 
 
+class Cutoff:
+    """Follows one episode. A stalled one is paid nothing, so cutting it off leaves its score as it would have been."""
+
+    def __init__(self, limit: int | None, recipe: Recipe) -> None:
+        self._most = max(LONGEST * recipe.repeat, limit or 0, recipe.max_episode_steps or 0)
+        self._may_stall = limit is None or limit > LONGEST * recipe.repeat
+        self._unpaid = self._stale = 0
+        self._seen: set[int] = set()
+
+    def see(self, observation: Observation) -> None:
+        if self._may_stall and self._unpaid >= _UNPAID:
+            moment = checksum(observation)
+            self._stale = self._stale + 1 if moment in self._seen else 0
+            self._seen.add(moment)
+
+    def due(self, reward: float, length: int) -> bool:
+        """After a decision that paid this, at this many env steps."""
+        self._unpaid += 1
+        if reward:
+            self._unpaid = self._stale = 0
+            self._seen.clear()
+        return self._stale >= _STALE or length >= self._most
+
+
 class Player:
     """One env behind the interface that collection, training and evaluation share. A real one has a `guard`."""
 
@@ -97,9 +126,10 @@ class Player:
         self.env, self._guard = env, guard
         self._reset, self._step = (guard.reset, guard.step) if guard else (env.reset, self._plain_step)
         self._recipe = recipe
-        # Some envs know their spaces only after a reset. That moves a real one, which is spared it if it has a camera.
-        sampled = any(name == RENDER or name.startswith(INFO) for name in recipe.observe)
-        if not guard or sampled or not infer_schema(env.observation_space, recipe).cameras:
+        # Some envs know their spaces only after a reset. That moves a real one and reloads an Atari game, so those
+        # are spared it if they declare a camera.
+        spared = (guard or recipe.atari) and not any(name == RENDER or name.startswith(INFO) for name in recipe.observe)
+        if not (spared and infer_schema(env.observation_space, recipe).cameras):
             self._info = self._reset(seed=0)[1]
         self._actions, self._limit = map_actions(env.action_space, recipe), time_limit(env)
         if blind:
@@ -115,7 +145,8 @@ class Player:
         self._drawing = Drawing(env, recipe.draw_method) if recipe.draw_method and recipe.repeat > 1 else None
 
     def _plain_step(self, choice: NDArray[Any]) -> tuple[Any, ...]:
-        return self.env.step(self._actions.nested(self._actions.to_env(choice)))
+        action = self._actions.to_env(choice)
+        return self.env.step(self._actions.nested(action) if self._actions.nesting else action)
 
     def _sample_info(self) -> dict[str, Any]:
         if self._guard and self._guard.neutral is None:
@@ -169,19 +200,20 @@ class Player:
         shaped = min(total, recipe.reward_cap) if self.training and recipe.reward_cap else total
         packed = pack_info(info) if self.with_info else None
         applied = self._guard.take_applied() if self._guard else None
-        if not (ended or cut):
-            return Outcome(shaped, steps, info=packed, applied=applied, unshaped=total)
-        success = bool(info["is_success"]) if "is_success" in info else None
+        success = bool(info["is_success"]) if (ended or cut) and "is_success" in info else None
+        episode = Episode(self._return, self._length, success) if ended or cut else None
         terminal = bool(terminated) and not (self.training and recipe.endless)
-        episode = Episode(self._return, self._length, success)
         return Outcome(shaped, steps, terminal, episode, packed, applied, total, cut)
 
     def observe(self) -> Observation:
         """The agent's inputs. Behind a rendered frame, the env's state is among them only if it was asked for."""
-        raw = self._drawing.finish(self._raw) if self._drawing else self._raw
-        observation = self._schema.select(raw, self._info, render(self.env) if self._schema.rendered else None)
+        observation = self._select()
         self._cutoff.see(observation)
         return observation
+
+    def _select(self) -> Observation:
+        raw = self._drawing.finish(self._raw) if self._drawing else self._raw
+        return self._schema.select(raw, self._info, render(self.env) if self._schema.rendered else None)
 
     @cached_property
     def _goal_reward(self) -> GoalReward:
@@ -212,7 +244,7 @@ class Player:
     def breaches(self) -> list[Fault]:
         """Where the observation is not what the env declares. A rendered frame and info are not declared at all."""
         keys = [key for key in self._schema.keys if key != self._schema.render_key and not key.startswith(INFO)]
-        observation = self.observe() if keys else {}
+        observation = self._select() if keys else {}
         declared = {key: observation[key] for key in keys}
         return breaches(declared, self.env.observation_space, self._schema, self._recipe.id) + self.goal_faults()
 

@@ -24,17 +24,17 @@ from ..schema import Observation
 from ..system.budget import stop_requested
 from ..system.progress import say
 from ..system.resources import default_workers
-from .explore import Actor
-from .limits import LONGEST
-from .player import Description, Outcome, Reply
+from .explore import Actor, Recorder, Row
+from .player import LONGEST, Description, Outcome, Reply
 from .process import CLOSE_SECONDS, Child, descendants
 from .recipe import Recipe
-from .rows import Recorder, Row
 from .worker import map_frames, serve
 
 START_SECONDS = 120.0
 # A time-out may have run out while Ctrl-Z held the workers too.
 _WAKING_SECONDS = 0.5
+# Decisions of each worker without an episode's end.
+_WARN_AFTER = LONGEST // 10
 _PURPOSES = ("collect", "train", "select", "check")
 
 
@@ -86,7 +86,7 @@ class EnvPool:
         self.schema, self.actions, self.time_limit, self.fps, self.computes_reward, note = self._describe()
         if note:
             say(note)
-        self._quiet = self.time_limit is not None
+        self._may_never_end = self.time_limit is None
         if self.recipe.realtime or blind:
             self._slots = [[{}, {}]] * workers
         # A file, not /dev/shm, which containers keep small. The system serves both from the same page cache.
@@ -94,8 +94,7 @@ class EnvPool:
             path = os.path.join(self._folder, str(index))
             open(path, "xb").close()
             self._slots.append(map_frames(path, self.schema))
-            self.ask(index, "attach", path)
-            self.answer(index)
+            self._call(index, "attach", path)
         # The mappings outlive the names, so even a killed run leaves no file behind. Windows must wait for `close`.
         shutil.rmtree(self._folder, ignore_errors=True)
 
@@ -152,8 +151,8 @@ class EnvPool:
     def count(self, outcome: Outcome) -> None:
         self.env_steps += outcome.steps
         self.episodes += outcome.episode is not None
-        if not (self.episodes or self._quiet) and self.env_steps >= LONGEST // 10 * self.recipe.repeat * len(self):
-            self._quiet = True
+        if self._may_never_end and not self.episodes and self.env_steps >= _WARN_AFTER * self.recipe.repeat * len(self):
+            self._may_never_end = False
             say(
                 f"warning: No episode of {self.recipe.id} has ended yet, and it has no time limit. Each is cut off "
                 f"after {LONGEST * self.recipe.repeat:,} steps. For shorter ones: --max-episode-steps N"
@@ -165,8 +164,7 @@ class EnvPool:
         """Send a real env its neutral action now, as nobody will drive for a while."""
         if self.recipe.realtime:
             self.drain()
-            self.ask(0, "rest")
-            self.answer(0)
+            self._call(0, "rest")
 
     def drain(self) -> None:
         """Count the steps of every reply that is still due, and drop it."""
@@ -181,24 +179,20 @@ class EnvPool:
         self.rest()
         ours, theirs = multiprocessing.Pipe()
         with theirs:
-            self.ask(0, "admit", theirs)
-            self.answer(0)
+            self._call(0, "admit", theirs)
         return ours
 
     def picture(self, index: int) -> NDArray[Any] | None:
         """The env's rendered picture, if it has one. No command may be pending."""
-        self.ask(index, "picture")
-        return self.answer(index)
+        return self._call(index, "player.picture")
 
     def breaches(self, index: int) -> list[Fault]:
         """Where the env's latest observation is not what it declares. No command may be pending."""
-        self.ask(index, "breaches")
-        return self.answer(index)
+        return self._call(index, "player.breaches")
 
     def goal_rewards(self, achieved: NDArray[Any], desired: NDArray[Any], infos: list[bytes]) -> NDArray[Any]:
         """The env's `compute_reward` for a batch of goals and packed infos. No command may be pending."""
-        self.ask(0, "goal_rewards", achieved, desired, infos)
-        return self.answer(0)
+        return self._call(0, "player.goal_rewards", achieved, desired, infos)
 
     def ready(self, indices: Iterable[int]) -> list[int]:
         """Wait until some of these workers have replied, and say which."""
@@ -210,8 +204,12 @@ class EnvPool:
             raise self._hung(self.recipe.timeout)
         return [pipes[pipe] for pipe in replied or [longest]]
 
+    def _call(self, index: int, method: str, *arguments: Any) -> Any:
+        self.ask(index, method, *arguments)
+        return self.answer(index)
+
     def ask(self, index: int, method: str, *arguments: Any) -> None:
-        """Call a method of the worker's `Server`. `answer` gives its result."""
+        """Call a method of the worker's `Server`, by its dotted name. `answer` gives its result."""
         try:
             self._workers[index].pipe.send((method, arguments))
         except OSError:

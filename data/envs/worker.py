@@ -10,9 +10,9 @@ import random
 import sys
 import time
 import traceback
-from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -23,18 +23,15 @@ from ..dataset.shard import Deflater
 from ..errors import Fault, FaultError, LatentpilotError
 from ..realtime.guard import Guard
 from ..schema import Observation, Schema
-from ..spec import FrameSpec
 from ..system.resources import keep_freed_memory
-from .explore import Explorer
+from .explore import Chunk, Explorer, Recorder
 from .make import make_env, surroundings
 from .player import Outcome, Player, Reply, View, copied
 from .process import descendants, end
 from .recipe import Recipe
-from .rows import Chunk, Recorder
 
 # A worker that explores hands over at least this often. It is all that is lost if its env crashes.
 _CHUNK_SECONDS, _CHUNK_FRAMES = 0.1, 64
-Packer = Callable[[NDArray[Any]], Any]
 
 
 def map_frames(path: str, schema: Schema) -> list[Observation]:
@@ -44,9 +41,12 @@ def map_frames(path: str, schema: Schema) -> list[Observation]:
     return [{key: slots[key][slot] for key in schema.cameras} for slot in range(2)]
 
 
-def _packer(spec: FrameSpec) -> Packer:
-    deflate = Deflater()
-    return deflate if spec.layout == "HWC" else lambda frame: deflate(spec.channels_last(frame[None])[0])
+def _seed_globals(seed: int) -> None:
+    """Many envs draw from these, and not from the generator that `reset` seeds."""
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(seed)
 
 
 def _close(env: Any) -> None:
@@ -57,6 +57,8 @@ def _close(env: Any) -> None:
 
 
 class Server:
+    """What a pool may ask of its worker."""
+
     def __init__(self, recipe: Recipe, spec: bytes, blind: bool, cleanup: ExitStack) -> None:
         self.recipe = recipe
         cleanup.enter_context(surroundings(recipe))
@@ -68,10 +70,9 @@ class Server:
             cleanup.callback(self.guard.close)
         self.player = Player(env, recipe, self.guard, blind)
         self.description = self.player.describe()
-        self._with_state = False
+        self._cameras = cameras = self.description.schema.cameras
+        self.slots = [{key: np.empty(spec.shape, spec.dtype) for key, spec in cameras.items()} for _ in range(2)]
         self.guests: list[Any] = []
-        cameras = self.description.schema.cameras.items()
-        self.slots = [{key: np.empty(spec.shape, spec.dtype) for key, spec in cameras} for _ in range(2)]
 
     def admit(self, pipe: Any) -> None:
         self.guests.append(pipe)
@@ -83,30 +84,19 @@ class Server:
     def attach(self, path: str) -> None:
         self.slots = map_frames(path, self.description.schema)
 
-    def reset(
-        self, seed: int, training: bool, with_state: bool, with_info: bool, pack: dict[str, Packer] | None = None
-    ) -> Reply:
-        """The cameras in `pack` are compressed into each reply, and not copied to their slots."""
-        self._pack = pack or {}
+    def reset(self, seed: int, training: bool, with_state: bool, with_info: bool, pack: bool = False) -> Reply:
+        """With `pack`, frames of bytes are compressed into each reply. The writer must measure the range of others."""
+        self._deflaters = {key: Deflater() for key, spec in self._cameras.items() if pack and spec.dtype == "uint8"}
         self._with_state, self.player.with_info = with_state, with_info
-        self._seeds = random.Random(str(seed))
-        self._seed_globals(seed)
+        if not self.guard:
+            _seed_globals(seed)
         self.player.reset(seed, training)
         return Reply(self._publish(0), Outcome())
-
-    def _seed_globals(self, seed: int) -> None:
-        """Many envs draw from these, and not from the generator that `reset` seeds."""
-        if not self.guard:
-            random.seed(seed)
-            np.random.seed(seed % 2**32)
-            if torch := sys.modules.get("torch"):
-                torch.manual_seed(seed)
 
     def step(self, choice: NDArray[Any]) -> Reply:
         outcome, last = self.player.step(choice), None
         if outcome.episode and self.player.training:
             last = self._publish(1)
-            self._seed_globals(self._seeds.randrange(2**30, 2**32))
             self.player.reset(None, training=True)
         reply = Reply(self._publish(0), outcome, last)
         if outcome.episode and not last:
@@ -116,10 +106,8 @@ class Server:
     def start_wandering(self, seed: int, most: int) -> Chunk:
         """Explore from within, and compress the frames here. `wander` gives the chunks after the first."""
         schema, actions, *_ = self.description
-        # The writer must measure the range of other frames than bytes.
-        pack = {key: _packer(spec) for key, spec in schema.cameras.items() if spec.dtype == "uint8"}
         self._recorder = Recorder(schema, actions, Explorer(actions, seed + 1), itertools.count())
-        self._advance = partial(self.reset, seed, True, True, False, pack)
+        self._advance = partial(self.reset, seed, training=True, with_state=True, with_info=False, pack=True)
         return self.wander(most)
 
     def wander(self, most: int) -> Chunk:
@@ -131,17 +119,8 @@ class Server:
             rows, steps = rows + complete, steps + reply.outcome.steps
         return Chunk(rows[:most], steps)
 
-    def picture(self) -> NDArray[Any] | None:
-        return self.player.picture()
-
-    def breaches(self) -> list[Fault]:
-        return self.player.breaches()
-
-    def goal_rewards(self, achieved: NDArray[Any], desired: NDArray[Any], infos: list[bytes]) -> NDArray[Any]:
-        return self.player.goal_rewards(achieved, desired, infos)
-
     def _publish(self, slot: int) -> View:
-        observation = self.player.observe()
+        observation: dict[str, Any] = self.player.observe()
         for key, shared in self.slots[slot].items():
             frame = observation.pop(key)
             if frame.shape != shared.shape or not np.can_cast(frame.dtype, shared.dtype, "same_kind"):
@@ -151,12 +130,12 @@ class Server:
                 )
                 kind = "dtype" if frame.shape == shared.shape else "shape"
                 raise FaultError(Fault(kind, problem, "Make its observation_space match its frames.", fatal=True))
-            if key in self._pack:
-                observation[key] = self._pack[key](frame.astype(shared.dtype, copy=False))
+            if deflate := self._deflaters.get(key):
+                observation[key] = deflate(self._cameras[key].channels_last(frame.astype(np.uint8, copy=False)[None]))
             else:
                 np.copyto(shared, frame)
         if self.guard:
-            self.guard.see(self.slots[slot].values())
+            self.guard.see(self.slots[slot])
             observation |= self.slots[slot]
         # Copied, because an env may reuse these arrays when it restarts.
         parts = observation, self.player.state() if self._with_state else {}
@@ -179,22 +158,22 @@ def serve(pipe: Any, recipe: Recipe, spec: bytes, blind: bool) -> None:
         while True:
             ready = server.guard.wait([pipe, *server.guests]) if server.guard else [pipe]
             if pipe in ready:
-                _answer(pipe, server, recipe)
+                _answer(pipe, server)
                 continue
             try:
-                _answer(ready[0], server, recipe)
+                _answer(ready[0], server)
             except (EOFError, OSError):
                 server.rest()
                 server.guests.remove(ready[0])
 
 
-def _answer(pipe: Any, server: Server, recipe: Recipe) -> None:
+def _answer(pipe: Any, server: Server) -> None:
     method, arguments = pipe.recv()
     try:
-        answer = None, getattr(server, method)(*arguments)
+        answer = None, attrgetter(method)(server)(*arguments)
     except Exception as error:
         server.rest()
-        answer = _explain(error, recipe), None
+        answer = _explain(error, server.recipe), None
     pipe.send(answer)
 
 

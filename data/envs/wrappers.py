@@ -8,6 +8,7 @@ from gymnasium import spaces
 from numpy.typing import NDArray
 
 from ..errors import LatentpilotError, import_extra
+from ..schema import GOALS
 from ..spec import FrameSpec, infer_spec
 from .recipe import Recipe
 
@@ -16,8 +17,6 @@ Reset = tuple[Any, dict[str, Any]]
 Step = tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]
 
 _ATARI_SIDE = 84
-# A goal is one picture, not a film.
-_GOALS = ("achieved_goal", "desired_goal")
 
 
 def wrap(env: Env, recipe: Recipe) -> Env:
@@ -119,7 +118,8 @@ class FrameStack(gym.Wrapper[Any, Any, Any, Any]):
             return spaces.Dict([(key, self._stacked_space(part, (*path, key))) for key, part in space.items()])
         if isinstance(space, spaces.Tuple):
             return spaces.Tuple(self._stacked_space(part, (*path, key)) for key, part in enumerate(space))
-        if not isinstance(space, spaces.Box) or any(key in _GOALS for key in path):
+        # A goal is one picture, not a film.
+        if not isinstance(space, spaces.Box) or any(key in GOALS for key in path):
             return space
         if (spec := infer_spec(space.shape, space.dtype, self._recipe.layout)) is None:
             return space

@@ -3,8 +3,7 @@
 import math
 import threading
 import time
-import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import wait
@@ -17,6 +16,7 @@ from numpy.typing import NDArray
 from ..envs.actions import map_actions
 from ..envs.recipe import Recipe
 from ..errors import Fault, FaultError, LatentpilotError
+from ..schema import Observation, checksum
 from ..system.progress import say
 from .limit import Limit
 
@@ -153,13 +153,11 @@ class Guard:
         self._late_steps = self._stalls = 0
         return applied
 
-    def see(self, frames: Iterable[NDArray[Any]]) -> None:
+    def see(self, frames: Observation) -> None:
         """Note a decision's frames. A camera that hangs often repeats its last one, to the bit."""
-        checksum, most = 0, self._recipe.frozen_seconds
-        for frame in frames:
-            checksum = zlib.crc32(frame.data, checksum)
-        if checksum != self._checksum:
-            self._checksum, self._blind_seconds = checksum, 0.0
+        picture, most = checksum(frames), self._recipe.frozen_seconds
+        if picture != self._checksum:
+            self._checksum, self._blind_seconds = picture, 0.0
         elif self._pushed or self._frozen:
             self._blind_seconds += self._recipe.repeat * self._period
         was, self._frozen = self._frozen, 0 < most <= self._blind_seconds

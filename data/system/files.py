@@ -174,24 +174,28 @@ def locked(path: Path, folder: bool = False) -> Iterator[None]:
 
 
 @contextmanager
-def in_use(*folders: Path, alone: bool = False) -> Iterator[None]:
-    """Keep other commands from replacing these folders. `alone` refuses those that another command is using."""
+def in_use(*folders: Path, alone: bool = False) -> Iterator[bool]:
+    """Keep other commands from replacing these folders. `alone` refuses those that another command is using.
+
+    It yields False where there are no locks, as on some network drives.
+    """
     with ExitStack() as stack:
+        held = True
         # Windows itself refuses to remove a file that is open.
         if sys.platform != "win32":
             import fcntl
 
             for folder in folders:
                 stack.callback(os.close, handle := os.open(folder, os.O_RDONLY))
-                # Some network drives have no locks.
-                with suppress(OSError):
-                    try:
-                        fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB if alone else fcntl.LOCK_SH)
-                    except BlockingIOError:
-                        raise LatentpilotError(
-                            f"Another command is using {folder}. Wait for it, or choose another name."
-                        ) from None
-        yield
+                try:
+                    fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB if alone else fcntl.LOCK_SH)
+                except BlockingIOError:
+                    raise LatentpilotError(
+                        f"Another command is using {folder}. Wait for it, or choose another name."
+                    ) from None
+                except OSError:
+                    held = False
+        yield held
 
 
 def check_file_free(path: Path, force: bool, mark: bytes = WRITER.encode()) -> None:

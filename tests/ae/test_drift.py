@@ -10,7 +10,7 @@ from latentpilot import ae
 from latentpilot.ae.drift import Drift, Sketch
 from latentpilot.ae.encoder import Encoder
 from latentpilot.data import Dataset, LatentpilotError
-from latentpilot.data.dataset.writer import DatasetWriter
+from latentpilot.data.dataset.shard_writer import DatasetWriter
 from latentpilot.data.envs.examples import Reach
 from latentpilot.data.spec import infer_spec
 

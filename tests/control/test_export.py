@@ -29,7 +29,7 @@ from latentpilot.control.config.resolve import resolve
 from latentpilot.control.exporting.resize import PortableResize
 from latentpilot.control.learners.build import build_learner
 from latentpilot.data import Dataset, LatentpilotError, Recipe, make_env
-from latentpilot.data.dataset.writer import DatasetWriter
+from latentpilot.data.dataset.shard_writer import DatasetWriter
 from latentpilot.data.envs.player import Player
 from latentpilot.data.spec import infer_spec
 

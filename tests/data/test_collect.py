@@ -47,7 +47,9 @@ def test_rendered_frames_are_stored_exactly_and_small(tmp_path):
 def test_a_seed_repeats_but_appending_adds_new_episodes(tmp_path, reach):
     first, second = (collect(Recipe(reach), tmp_path / name, 60, workers=2).frames(range(60)) for name in "ab")
     assert np.array_equal(first, second)
+    (killed_writers_draft := tmp_path / "a" / ".shard-0.1.latentpilot-tmp.h5").touch()
     both = collect(Recipe(reach), tmp_path / "a", 60, workers=2, append=True).frames(slice(None))
+    assert not killed_writers_draft.exists()
     assert np.array_equal(both[:60], first)
     assert not np.array_equal(both[60], first[0])
 

@@ -16,8 +16,7 @@ import pytest
 from real_envs import until
 
 from latentpilot.data import Dataset, EnvPool, LatentpilotError, Recipe, make_env, record
-from latentpilot.data.envs.limits import LONGEST
-from latentpilot.data.envs.player import Player
+from latentpilot.data.envs.player import LONGEST, Player
 
 
 def guest(name, arguments=None, **settings):
@@ -156,6 +155,14 @@ def test_the_time_limit_that_is_asked_for_overrules_a_factorys(asked, length):
 def test_only_an_episode_that_goes_nowhere_is_cut_off(arguments, limit, training, length, cut):
     outcome = finish(guest("Unending", arguments, max_episode_steps=limit), training)
     assert (outcome.episode.length, outcome.cut, outcome.terminated) == (length, cut, False)
+
+
+def test_checking_an_observation_does_not_hasten_the_cut():
+    def check(player):
+        assert not player.breaches()
+        return np.zeros(2)
+
+    assert finish(guest("Unending"), choose=check).episode.length == 507
 
 
 def test_an_env_that_never_ends_is_pointed_out_early(capsys):
