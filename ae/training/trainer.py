@@ -165,6 +165,7 @@ class Trainer:
     def finish(self) -> Encoder:
         model, split = copy.deepcopy(self._model), self._split
         statistics = measure(model, self._scene, self._loader, split.episode, split.moving, self._held)
+        statistics = replace(statistics, ignores_light=self._settings.corruption > 0)
         if self._anchor:
             old = self._anchor.info.statistics
             statistics = replace(statistics, mean=old.mean, std=old.std, motion=old.motion)

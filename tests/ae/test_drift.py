@@ -111,6 +111,12 @@ def test_an_encoder_whose_header_predates_the_field_ignores_light():
     assert max(scores(old, lit(frames, gain)).max() for gain in (0.7, 1.0, 1.3)) < 1 < scores(old, frames * 0).min()
 
 
+def test_training_without_corruptions_gives_the_strict_score(tmp_path):
+    frames, settings = scenes(range(100)), ae.AeSettings(steps=1, corruption=0)
+    trained = ae.train_encoder(dataset(tmp_path / "frames", frames), tmp_path / "e.safetensors", settings, device="cpu")
+    assert scores(ae.load_encoder(trained.encoder), lit(frames, 0.7)).min() > 1
+
+
 def test_depth_is_not_light():
     images = torch.rand(4, 4, 4, generator=torch.Generator().manual_seed(0)).repeat_interleave(8, 1)
     images = 0.1 + 0.6 * images.repeat(1, 1, 8)[None]

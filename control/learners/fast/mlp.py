@@ -18,7 +18,7 @@ Stage = Sequence[Any]
 _aten = torch.ops.aten
 # MKL, behind torch's matrix products, leaves AMD's AVX-512 unused. From this many multiplications on, oneDNN makes up
 # for its slower calls there, and is up to twice as fast. Intel's CPUs with AVX-512 all lack SSE4a.
-_CPU = torch.cpu.get_capabilities()
+_CPU = getattr(torch.cpu, "get_capabilities", dict)()
 _ONEDNN_FROM = (
     1 << 22 if _CPU.get("avx512_f") and _CPU.get("sse4a") and torch.backends.mkldnn.is_available() else math.inf
 )
