@@ -36,6 +36,7 @@ SIDE_BY_SIDE = {
     "cartpole": ["records.py", "cartpole", *ONE],
     "carracing-light": ["lighting.py", CAR],
     "carracing-imitated": ["recordings.py", "laps", "--agent", CAR, *ONE],
+    **{f"units-{algo}": ["units.py", algo] for algo in ("ppo", "sac")},
     "demos": ["recordings.py", "demos", *ONE],
     **{f"probe-{task}": ["probes.py", "--tasks", task, *ONE] for task in ("pong", "reacher", "cup", "cartpole")},
     **{case: ["cases.py", case, *ONE] for case in CASES},
