@@ -27,83 +27,97 @@ def as_tensor(array: NDArray[Any]) -> Tensor:
     return torch.from_numpy(array if shareable else array.copy())
 
 
-def _patches(mask: Tensor) -> Tensor:
+def _library(array: Any) -> Any:
+    return torch if isinstance(array, Tensor) else np
+
+
+def _patches(mask: Any) -> Any:
     """What is left of a mask (n, C, H, W) without its specks: the pixels that are in a full 2x2 block."""
-    rows = mask[:, :, 1:] & mask[:, :, :-1]
-    blocks = F.pad((rows[..., 1:] & rows[..., :-1]).byte(), [1] * 4).bool()
-    rows = blocks[:, :, 1:] | blocks[:, :, :-1]
-    return rows[..., 1:] | rows[..., :-1]
+    join, rows = _library(mask).concatenate, mask[:, :, 1:] & mask[:, :, :-1]
+    blocks = rows[..., 1:] & rows[..., :-1]
+    rows = join([blocks[..., :1], blocks[..., 1:] | blocks[..., :-1], blocks[..., -1:]], 3)
+    return join([rows[:, :, :1], rows[:, :, 1:] | rows[:, :, :-1], rows[:, :, -1:]], 2)
+
+
+def _by_channel(values: NDArray[Any]) -> NDArray[Any]:
+    """Shaped to broadcast over images, which is several times as fast if one value serves all channels."""
+    return (values[:1] if (values == values[0]).all() else values)[:, None, None]
 
 
 class Prepare(nn.Module):
     """Crops, resizes and scales to 0..1, in the same way for training and for use. Holes in depth become exactly 0."""
-
-    low: Tensor
-    span: Tensor
 
     def __init__(self, spec: FrameSpec) -> None:
         super().__init__()
         self.spec = spec
         (top, _, left, _), (height, width) = spec.crop, spec.cropped
         self._window = (slice(None), slice(top, top + height), slice(left, left + width)) if any(spec.crop) else None
-        self._size = None if spec.seen == spec.cropped else spec.seen
-        self._has_depth = bool(spec.depths)
+        self._resized, self._has_depth = spec.seen != spec.cropped, bool(spec.depths)
         self._bytes = spec.dtype == "uint8" and not spec.depths
         self._narrow = {*zip(spec.low, spec.high, strict=True)} != {(0, 255)}
         # In uint8 this is seven times as fast as in float.
         self.resize: Callable[[Tensor], Tensor] = partial(
             F.interpolate, size=spec.seen, mode="bilinear", antialias=True
         )
-        low, high = np.array([spec.low, spec.high], np.result_type(spec.dtype, np.float32))[..., None, None]
-        # These stay on the CPU, where `shrink` works, and keep the frames' precision.
-        self._low, self._span = as_tensor(low), as_tensor(np.where(high > low, high - low, 1))
-        self._is_depth = torch.tensor([kind == "depth" for kind in spec.kinds]).view(-1, 1, 1)
-        self.register_buffer("low", self._low.float(), persistent=False)
-        self.register_buffer("span", self._span.float(), persistent=False)
+        low, high = np.array([spec.low, spec.high], np.result_type(spec.dtype, np.float32))
+        self._low, self._span = _by_channel(low), _by_channel(np.where(high > low, high - low, 1))
+        self._is_depth = _by_channel(np.array(spec.kinds) == "depth")
+        # Follows the module to its device.
+        self._home = nn.Buffer(torch.zeros(()), persistent=False)
 
     def shrink(self, frames: Tensor) -> Tensor:
         """(n, H, W, C) on the CPU to (n, C, h, w): bytes in 0..255 if uint8 is enough, and otherwise 0..1."""
         images = (frames[self._window] if self._window else frames).permute(0, 3, 1, 2)
-        if self._bytes and not self._narrow:
-            return self._resize(images)
-        values = ((images - self._low) / self._span).float()
-        if self._bytes:
-            return self._resize((255 * values.clamp(0, 1)).round().byte())
+        if not self._bytes or self._narrow:
+            # NumPy is twice as fast on the few frames of one step, but only torch can be exported.
+            exporting = torch.jit.is_tracing() or torch.compiler.is_compiling()
+            with np.errstate(all="ignore"):
+                images, read = map(torch.as_tensor, self._readings(images if exporting else images.numpy()))
+            if self._bytes:
+                images = (255 * images.clamp(0, 1)).round().byte()
+            elif self._resized and self._has_depth:
+                # Average over the pixels that are not holes, so that those do not drag their neighbours nearer.
+                share = self.resize(read.float())
+                return torch.where(share > 0.25, self.resize(images) / share.clamp(min=0.25), 0)
+        return self.resize(images) if self._resized else images
+
+    def _readings(self, raw: Any) -> tuple[Any, Any]:
+        """An array or a tensor on the 0..1 scale with 0 in its holes, and which of its pixels are not holes."""
+        xp = _library(raw)
+        values = xp.asarray((raw - xp.asarray(self._low)) / xp.asarray(self._span), dtype=xp.float32)
         if self.spec.bounded:
-            inside = values.clamp(0, 1)
-            values = inside + F.softsign((values - inside).clamp(-1e9, 1e9))
+            inside = values.clip(0, 1)
+            beyond = (values - inside).clip(-1e9, 1e9)
+            values = inside + beyond / (1 + abs(beyond))
+        read = xp.isfinite(values)
         if self._has_depth:
-            return self._shrink_readings(images.float(), values)
-        return self._resize(values.nan_to_num(0, 0, 0))
+            raw, is_depth = xp.asarray(raw, dtype=xp.float32), xp.asarray(self._is_depth)
+            far = is_depth & (raw >= self.spec.no_reading)
+            missing = far | (is_depth & (raw <= 0))
+            if not self.spec.holes:
+                read = read & ~missing
+            else:
+                values[values == 0] = -_BLACK
+                values[is_depth & (raw == 0)] = _BLACK
+                values[far] = _TOO_FAR
+                read = read & (~missing | _patches(missing)) if self.spec.holes == "specks" else read
+        values[~read] = 0
+        return values, read
 
-    def _resize(self, images: Tensor) -> Tensor:
-        return self.resize(images) if self._size else images
-
-    def _shrink_readings(self, raw: Tensor, values: Tensor) -> Tensor:
-        """Average over the pixels that are not holes, so that those do not drag their neighbours nearer."""
-        read, far = values.isfinite(), self._is_depth & (raw >= self.spec.no_reading)
-        missing = far | (self._is_depth & (raw <= 0))
-        if not self.spec.holes:
-            read = read & ~missing
-        else:
-            values = torch.where(values == 0, -_BLACK, values)
-            values = torch.where(far, _TOO_FAR, torch.where(missing & (raw == 0), _BLACK, values))
-            read = read & (~missing | _patches(missing)) if self.spec.holes == "specks" else read
-        if self._size:
-            share = self._resize(read.float())
-            values, read = self._resize(torch.where(read, values, 0)) / share.clamp(min=0.25), share > 0.25
-        return torch.where(read, values, 0)
+    @property
+    def device(self) -> torch.device:
+        return self._home.device
 
     def scale(self, images: Tensor) -> Tensor:
-        return images.to(self.low.device) / 255 if self._bytes else images.to(self.low.device)
+        return images.to(self.device) / 255 if self._bytes else images.to(self.device)
 
     def forward(self, frames: Tensor) -> Tensor:
         return self.scale(self.shrink(frames).contiguous())
 
     def restore(self, images: Tensor) -> NDArray[Any]:
         """(n, C, h, w) in 0..1 to (n, h, w, C) in the frames' own dtype and units."""
-        values = images.clamp(0, 1) * self.span + self.low
-        values = torch.where(self._is_depth.to(images.device) & (images < _NO_READING), 0, values)
+        levels = images.clamp(0, 1).cpu().numpy()
+        values = np.where(self._is_depth & (levels < _NO_READING), 0, levels * self._span + self._low)
         if np.dtype(self.spec.dtype).kind != "f":
             values = values.round()
-        return values.permute(0, 2, 3, 1).cpu().numpy().astype(self.spec.dtype, order="C")
+        return values.transpose(0, 2, 3, 1).astype(self.spec.dtype, order="C")

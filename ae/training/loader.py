@@ -64,7 +64,7 @@ class FrameLoader:
             self._prepare.shrink(as_tensor(self._dataset.frames(chunk, self._keys[camera])))
             for chunk, camera in zip(np.split(rows, cuts), cameras[np.r_[0, cuts]], strict=True)
         ]
-        return torch.cat(images).contiguous().to(self._prepare.low.device)
+        return torch.cat(images).contiguous().to(self._prepare.device)
 
     def __getitem__(self, indices: Indices) -> Tensor:
         new = np.unique(indices[self._slot[indices] < 0])[: len(self._cache) - self._used]

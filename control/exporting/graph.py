@@ -44,7 +44,6 @@ def build(step: Step, name: str, metadata: Mapping[str, str]) -> bytes:
     for module in list(step.modules()):
         if isinstance(module, Prepare):
             module.resize = PortableResize(module.spec)
-            module.low, module.span = _scalar_if_even(module.low), _scalar_if_even(module.span)
         elif isinstance(module, ModuleNetwork) and isinstance(module.body, OnnxGraph):
             stored.append(onnx.load_model_from_string(module.body.graph))
             module.body = _Placeholder(len(stored) - 1, module.architecture.latent_dim)
@@ -55,11 +54,6 @@ def build(step: Step, name: str, metadata: Mapping[str, str]) -> bytes:
     model.producer_name, model.producer_version = WRITER, ""
     onnx.helper.set_model_props(model, dict(metadata))
     return model.SerializeToString()
-
-
-def _scalar_if_even(values: Tensor) -> Tensor:
-    """Subtracting 0 and dividing by 1 are passes over the whole image, which are left out only for scalars."""
-    return values.flatten()[0].clone() if len(values.unique()) == 1 else values
 
 
 def _splice(model: onnx.ModelProto, stored: Sequence[onnx.ModelProto]) -> None:

@@ -9,17 +9,21 @@ import torch
 from gymnasium import spaces
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from latentpilot.ae.models import Architecture, Autoencoder
 from latentpilot.ae.onnx_runtime import onnx_graph
+from latentpilot.ae.outside.onnx_graph import INPUT, OUTPUT, OnnxGraph, trace
 from latentpilot.ae.preprocess import Prepare, as_tensor
 from latentpilot.ae.training.calibrate import survey
 from latentpilot.ae.training.channels import settle
 from latentpilot.cli.options import pairs
+from latentpilot.control.exporting.resize import PortableResize
 from latentpilot.data import Dataset, DatasetWriter
 from latentpilot.data.envs.examples import Reach
 from latentpilot.data.envs.examples.cameras import DepthReach, TwoCameraReach
 from latentpilot.data.envs.inputs import infer_schema
+from latentpilot.data.spec import infer_spec
 
 pytestmark = pytest.mark.usefixtures("one_thread")
 
@@ -227,3 +231,14 @@ def test_a_guess_is_said_in_one_line_with_a_setting_that_overrules_it(tmp_path, 
     told = Camera(tmp_path / "told", space, seen, tuple(kinds[key]))
     assert not capsys.readouterr().err
     assert guessed.given(seen).min() < 0.01 and told.given(seen).min() > 0.09
+
+
+@pytest.mark.parametrize(("dtype", "channels", "size"), [("f4", 1, None), ("u2", 4, (9, 9)), ("f8", 3, None)])
+def test_an_exported_graph_prepares_frames_that_it_was_not_traced_on(dtype, channels, size):
+    frames = np.random.default_rng(0).choice([0, 0, 10, 60, 300, 65535], (2, 12, 12, channels)).astype(dtype)
+    spec = infer_spec(frames.shape[1:], dtype).viewed((0, 0, 0, 0), size)
+    spec = replace(spec, low=(10,) * channels, high=(100,) * channels, holes="specks", bounded=True)
+    prepare, frames = Prepare(spec), as_tensor(frames)
+    expected, prepare.resize = prepare(frames), PortableResize(spec)
+    model = trace(prepare, (torch.zeros_like(frames),), "It failed", input_names=[INPUT], output_names=[OUTPUT])
+    torch.testing.assert_close(OnnxGraph(model.SerializeToString(), "It")(frames), expected)
