@@ -52,30 +52,21 @@ class Graphed(Generic[Result]):
         self._graphs: dict[Hashable, tuple[torch.cuda.CUDAGraph, Result]] = {}
 
     def __call__(self, *arguments: Hashable) -> Result:
-        if self._stream is None:
-            return self._run(arguments)
+        if (stream := self._stream) is None:
+            return self._function(*arguments)
         if arguments not in self._graphs:
             self._calls[arguments] += 1
             if self._calls[arguments] <= _EAGER_CALLS:
-                return self._warm_up(arguments, self._stream)
-            self._capture(arguments, self._stream)
+                torch.cuda.synchronize(stream.device)
+                with torch.cuda.stream(stream):
+                    result = self._function(*arguments)
+                stream.synchronize()
+                return result
+            # A dead model's graph, if collected in mid-capture, would invalidate this one.
+            gc.collect()
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.device(stream.device), torch.cuda.graph(graph, stream=stream):
+                self._graphs[arguments] = graph, self._function(*arguments)
         graph, result = self._graphs[arguments]
         graph.replay()
         return result
-
-    def _run(self, arguments: tuple[Hashable, ...]) -> Result:
-        return self._function(*arguments)
-
-    def _warm_up(self, arguments: tuple[Hashable, ...], stream: torch.cuda.Stream) -> Result:
-        torch.cuda.synchronize(stream.device)
-        with torch.cuda.stream(stream):
-            result = self._run(arguments)
-        stream.synchronize()
-        return result
-
-    def _capture(self, arguments: tuple[Hashable, ...], stream: torch.cuda.Stream) -> None:
-        # A dead model's graph, if collected in mid-capture, would invalidate this one.
-        gc.collect()
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.device(stream.device), torch.cuda.graph(graph, stream=stream):
-            self._graphs[arguments] = graph, self._run(arguments)

@@ -51,12 +51,6 @@ class Autoencoder(nn.Module):
     twice as fast.
     """
 
-    background: Tensor
-    contrast: Tensor
-    cell_y: Tensor
-    cell_x: Tensor
-    is_depth: Tensor
-
     def __init__(self, architecture: Architecture, channels: int, size: tuple[int, int]) -> None:
         super().__init__()
         self.architecture = architecture
@@ -66,14 +60,13 @@ class Autoencoder(nn.Module):
         coarse = [math.ceil(side / _COARSE) for side in size]
         rows, columns = (cells * _COARSE // patch for cells in coarse)
         self._size, self._padding = size, [0, columns * patch - size[1], 0, rows * patch - size[0]]
-        self.register_buffer("background", torch.zeros(channels, *size))
-        self.register_buffer("contrast", torch.ones(()))
+        self.background, self.contrast = nn.Buffer(torch.zeros(channels, *size)), nn.Buffer(torch.ones(()))
         is_depth = torch.tensor([index in architecture.depths for index in range(channels)]).view(-1, 1, 1)
-        self.register_buffer("is_depth", is_depth, persistent=False)
+        self.is_depth = nn.Buffer(is_depth, persistent=False)
         # Both axes share one unit, half of the longer side, so that distances between keypoints are true.
         self.cell = 2 / max(rows, columns)
-        for name, cells in (("cell_y", rows), ("cell_x", columns)):
-            self.register_buffer(name, (torch.arange(cells) - (cells - 1) / 2) * self.cell, persistent=False)
+        centres = ((torch.arange(cells) - (cells - 1) / 2) * self.cell for cells in (rows, columns))
+        self.cell_y, self.cell_x = (nn.Buffer(axis, persistent=False) for axis in centres)
 
         flat = width * math.prod(coarse)
         self.stem = nn.Sequential(*_conv(channels, width, patch, patch), *(_conv(width, width) if points else []))

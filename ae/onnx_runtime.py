@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable
 from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -12,6 +13,7 @@ from .device import torch_threads
 from .encoder import Encoder
 from .outside.module import ModuleNetwork
 from .outside.onnx_graph import INPUT, OUTPUT, OnnxGraph
+from .preprocess import as_tensor
 
 _BUILT: WeakKeyDictionary[Encoder, Callable[[Tensor], Tensor]] = WeakKeyDictionary()
 
@@ -31,16 +33,12 @@ def onnx_encoder(encoder: Encoder) -> Callable[[Tensor], Tensor]:
         # A user's own module may not be traceable, and a stored one is a graph already.
         if encoder.mean.device.type != "cpu" or isinstance(encoder.model, ModuleNetwork):
             return lambda shrunk: encoder.embed(encoder.prepare.scale(shrunk.contiguous()))
-        _BUILT[encoder] = _build(encoder)
+        frames = np.zeros((2, *encoder.spec.hwc), encoder.spec.dtype)
+        with torch.inference_mode(False):
+            pixels = encoder.prepare.shrink(as_tensor(frames)).permute(0, 2, 3, 1)
+            graph = onnx_graph(_FromPixels(encoder), pixels, encoder.name)
+        _BUILT[encoder] = lambda shrunk: graph.forward(shrunk.permute(0, 2, 3, 1))
     return _BUILT[encoder]
-
-
-def _build(encoder: Encoder) -> Callable[[Tensor], Tensor]:
-    shrink = encoder.prepare.shrink
-    frames = torch.zeros(2, *encoder.spec.hwc, dtype=torch.uint8 if encoder.spec.dtype == "uint8" else torch.float32)
-    with torch.inference_mode(False):
-        graph = onnx_graph(_FromPixels(encoder), shrink(frames).permute(0, 2, 3, 1), encoder.name)
-    return lambda shrunk: graph.forward(shrunk.permute(0, 2, 3, 1))
 
 
 def onnx_graph(module: nn.Module, example: Tensor, name: str) -> OnnxGraph:

@@ -70,7 +70,7 @@ class Prepare(nn.Module):
         images = (frames[self._window] if self._window else frames).permute(0, 3, 1, 2)
         if not self._bytes or self._narrow:
             # NumPy is twice as fast on the few frames of one step, but only torch can be exported.
-            exporting = torch.jit.is_tracing() or torch.compiler.is_compiling()
+            exporting = torch.jit.is_tracing() or torch.compiler.is_compiling()  # pyright: ignore[reportPrivateImportUsage]
             with np.errstate(all="ignore"):
                 images, read = map(torch.as_tensor, self._readings(images if exporting else images.numpy()))
             if self._bytes:

@@ -1,7 +1,8 @@
 """Checkpoints: nested state as one safetensors file, which one rename commits and nothing unpickles."""
 
 import random
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -82,3 +83,18 @@ def set_random_state(state: Mapping[str, Any]) -> None:
     torch.set_rng_state(state["torch"])
     if torch.cuda.is_available():
         torch.cuda.set_rng_state_all(state["cuda"][: torch.cuda.device_count()])
+
+
+@contextmanager
+def keep_random_state() -> Iterator[None]:
+    """Leave the caller's generators as they were."""
+    state = random_state()
+    try:
+        yield
+    finally:
+        set_random_state(state)
+
+
+def seed_torch(seed: int, device: torch.device) -> None:
+    """Work on the CPU leaves a GPU's seed alone, as that cannot be put back without starting the GPU."""
+    (torch.default_generator if device.type == "cpu" else torch).manual_seed(seed)

@@ -103,13 +103,11 @@ CORRUPTIONS: Sequence[tuple[Callable[[Tensor], Tensor], float, bool]] = (
 class Corrupt(nn.Module):
     """Gives each corruption to its own random part of a batch. Changes of light touch only colour channels."""
 
-    lit: Tensor
-
     def __init__(self, kinds: Sequence[Kind], strength: float) -> None:
         super().__init__()
         self._strength = strength
         self._all_lit = all(kind == "colour" for kind in kinds)
-        self.register_buffer("lit", torch.tensor([kind == "colour" for kind in kinds]).nonzero()[:, 0])
+        self.lit = nn.Buffer(torch.tensor([kind == "colour" for kind in kinds]).nonzero()[:, 0])
 
     def forward(self, clean: Tensor) -> Tensor:
         images = clean.clone()

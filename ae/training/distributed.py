@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, distributed
 
 from ...data.errors import LatentpilotError
+from ..device import pick_device
 from ..settings import LEAST_BATCH
 from .loader import Indices
 
@@ -63,7 +64,7 @@ def torchrun_context(device: str) -> Iterator[DistributedContext]:
     with ExitStack() as stack:
         on_gpus = device in ("auto", "cuda") and torch.cuda.is_available()
         if on_gpus:
-            torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+            torch.cuda.set_device(pick_device(f"cuda:{os.environ['LOCAL_RANK']}"))
         if not distributed.is_initialized():
             distributed.init_process_group("cpu:gloo,cuda:nccl" if on_gpus else "gloo")
             stack.callback(distributed.destroy_process_group)

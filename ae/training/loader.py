@@ -18,6 +18,8 @@ from ..settings import AeSettings
 
 Indices = NDArray[np.int64]
 _READ_BYTES = 16 << 20
+# A goal's picture stays the same for a whole episode.
+_GOAL_STRIDE = 8
 
 
 def hold_out(episode: Indices, share: float, rng: np.random.Generator) -> tuple[Indices, Indices]:
@@ -80,10 +82,6 @@ class FrameLoader:
         images[slots >= 0] = self._cache[slots[slots >= 0]]
         images[slots < 0] = self.shrunk(indices[~cached])
         return self._prepare.scale(images)
-
-
-# A goal's picture stays the same for a whole episode.
-_GOAL_STRIDE = 8
 
 
 class TrainValSplit(NamedTuple):

@@ -9,8 +9,8 @@ from ...data.system.budget import Budget
 from ..encoder import Encoder
 from ..preprocess import Prepare
 from ..settings import AeSettings
+from ..snapshot import keep_random_state
 from .calibrate import psnr
-from .distributed import ALONE
 from .loader import Indices, TrainValSplit, hold_out
 from .trainer import Trainer
 
@@ -33,6 +33,7 @@ def shortfall(encoder: Encoder, shrunk: Tensor) -> float:
     return encoder.info.statistics.val_psnr - reached
 
 
+@keep_random_state()
 def refresh(
     encoder: Encoder, known: Tensor, new: Tensor, settings: AeSettings, budget: Budget, seed: int
 ) -> tuple[Encoder, float]:
@@ -43,7 +44,8 @@ def refresh(
     images = _Shrunk(torch.cat([new, known]), encoder.prepare)
     split = TrainValSplit(images, stretch, train, train, held, len(stretch), encoder.info.recipe)
     settings = replace(settings, learning_rate=_RATE_SHARE * settings.learning_rate)
-    trainer = Trainer(split, encoder.spec, settings, encoder, seed, encoder.mean.device, ALONE, anchored=True)
-    trainer.train(budget, lambda: None)
+    trainer = Trainer(split, encoder.spec, settings, encoder, seed, encoder.mean.device, anchored=True)
+    for _ in trainer.train(budget):
+        pass
     renewed = trainer.finish()
     return renewed, psnr(renewed.autoencoder(), images, held) - psnr(encoder.autoencoder(), images, held)

@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +11,6 @@ from typing import Any
 import msgspec
 import numpy as np
 import torch
-from PIL import Image
 
 from ...data.dataset.reader import Dataset
 from ...data.errors import LatentpilotError
@@ -22,9 +21,9 @@ from ...data.system.resources import keep_freed_memory
 from ...data.system.stored import check_unchanged
 from ..device import pick_device, torch_threads
 from ..encoder import Encoder
-from ..picture import save_rows
+from ..picture import is_sheet, save_rows
 from ..settings import AeSettings
-from ..snapshot import load_snapshot, save_snapshot
+from ..snapshot import keep_random_state, load_snapshot, save_snapshot
 from ..store import Encoders, encoders_for, save_encoders, stored_training
 from .cameras import chosen_cameras, group_cameras
 from .distributed import ALONE, DistributedContext
@@ -32,8 +31,9 @@ from .loader import split_dataset
 from .trainer import Trainer, training_threads
 
 _DEFAULT_MINUTES = 1.0
-# What a resumed run may change.
-FREE_ON_RESUME = "steps", "minutes", "learning_rate", "checkpoint_seconds", "cache_mb"
+# What --resume may change once training has finished, and before that.
+_FREE_WHEN_FINISHED = "minutes", "checkpoint_seconds", "cache_mb"
+FREE_ON_RESUME = "steps", "learning_rate", *_FREE_WHEN_FINISHED
 
 
 @dataclass(frozen=True)
@@ -67,20 +67,11 @@ def check_encoder_free(out: Path, force: bool, resume: bool) -> None:
     """Fail now, not after the work, unless the encoder, its picture and its checkpoint may all be written."""
     for encoder in (out, _interrupted_path(out)) if out.exists() else (out,):
         check_file_free(encoder, force or resume, ENCODER_MARK)
-        if picture_path(encoder).exists() and not _is_preview(picture_path(encoder)):
+        if picture_path(encoder).exists() and not is_sheet(picture_path(encoder)):
             raise not_ours(picture_path(encoder))
     check_file_free(checkpoint_path(out), True, ENCODER_MARK)
     if checkpoint_path(out).exists() and not (resume or force):
         raise LatentpilotError(f"Training {out} was cut short. Carry on with --resume, or start again with --force.")
-
-
-def _is_preview(path: Path) -> bool:
-    """By the grey margin along its top."""
-    try:
-        with Image.open(path, formats=["PNG"]) as picture:
-            return picture.crop((0, 0, picture.width, 2)).getcolors() == [(2 * picture.width, (221, 221, 221))]
-    except (OSError, Image.DecompressionBombError):
-        return False
 
 
 def earlier_training(out: Path) -> dict[str, Any]:
@@ -108,27 +99,34 @@ def train_encoder(
     """
     settings, out = settings or AeSettings(), Path(out)
     budget = Budget.of(None, settings.minutes or (None if settings.steps else _DEFAULT_MINUTES))
-    checkpoint = checkpoint_path(out)
+    checkpoint, chosen = checkpoint_path(out), pick_device(device)
     if len(dataset) < 2:
         raise LatentpilotError(f"{dataset} holds a single frame. Record more; a few thousand are usual.")
     context.check_batch(settings.batch_size)
     keep_freed_memory()
     with locked(out) if context.leads else nullcontext(), in_use(*dataset.folders), torch_threads(training_threads()):
         check_encoder_free(out, force, resume)
-        job = _Job(dataset, settings, start, seed, checkpoint, budget)
-        if resume and out.exists() and not checkpoint.exists() and not force:
-            job.check(stored_training(out), ("minutes", "checkpoint_seconds", "cache_mb"), f"{out} was trained")
+        cameras = {key: dataset.cameras[key] for key in chosen_cameras(dataset, settings)}
+        starts = encoders_for(cameras, start, str(dataset)) if start else {}
+        for encoder in starts.values():
+            _check_start(encoder, settings)
+        finished = resume and out.exists() and not checkpoint.exists() and not force
+        earlier = earlier_training(out) if finished or (resume and checkpoint.exists()) else {}
+        training = _describe(dataset, settings, starts, earlier.get("seed", 0) if seed is None else seed)
+        if earlier:
+            _check_resumable(earlier, training, out, finished)
+        if finished:
             say(f"{out} is finished already. To train it further, give it as --from.")
-            encoders, steps = encoders_for(job.cameras, out, str(dataset)), 0
+            encoders, steps = encoders_for(cameras, out, str(dataset)), 0
         else:
-            if resume and checkpoint.exists():
-                job.restore(load_snapshot(checkpoint))
-            encoders, rows, steps = job.run(pick_device(device), context)
+            budget.spend(earlier.get("seconds", 0))
+            state = training | {"trainers": earlier.get("trainers", [])}
+            encoders, rows, steps = _train_groups(dataset, settings, starts, state, checkpoint, budget, chosen, context)
             if stop_requested() and out.exists():
                 # An earlier encoder is not replaced by an unfinished one.
                 out = _interrupted_path(out)
             if context.leads:
-                save_encoders(out, encoders, job.training())
+                save_encoders(out, encoders, training)
                 save_rows(picture_path(out), rows)
                 if not stop_requested():
                     checkpoint.unlink(missing_ok=True)
@@ -139,87 +137,62 @@ def train_encoder(
     )
 
 
-class _Job:
-    """Trains each group of cameras in turn, and keeps one checkpoint for them all."""
+def _describe(dataset: Dataset, settings: AeSettings, starts: Mapping[str, Encoder], seed: int) -> dict[str, Any]:
+    """What an encoder and its checkpoint record of their training, which --resume is held to."""
+    ends = [zlib.crc32(dataset.frames([0, len(dataset) - 1], key).data) for key in chosen_cameras(dataset, settings)]
+    digests = [zlib.crc32(repr(each.info.statistics.mean).encode()) for each in starts.values()]
+    source = {"dataset": [len(dataset), *ends], "--from": digests}
+    return {"source": source, "settings": msgspec.json.decode(msgspec.json.encode(settings)), "seed": seed}
 
-    def __init__(
-        self,
-        dataset: Dataset,
-        settings: AeSettings,
-        start: Encoders | None,
-        seed: int | None,
-        path: Path,
-        budget: Budget,
-    ) -> None:
-        self._dataset, self._settings, self._path, self._budget = dataset, settings, path, budget
-        self._seed = seed
-        self.cameras = cameras = {key: dataset.cameras[key] for key in chosen_cameras(dataset, settings)}
-        self._starts = encoders_for(cameras, start, str(dataset)) if start else {}
-        for encoder in self._starts.values():
-            _check_start(encoder, settings)
-        self._groups = group_cameras(dataset, settings, self._starts)
-        ends = [zlib.crc32(dataset.frames([0, len(dataset) - 1], key).data) for key in cameras]
-        starts = [zlib.crc32(repr(each.info.statistics.mean).encode()) for each in self._starts.values()]
-        self._state: dict[str, Any] = {
-            "source": {"dataset": [len(dataset), *ends], "--from": starts},
-            "settings": msgspec.json.decode(msgspec.json.encode(settings)),
-            "seed": seed or 0,
-            "trainers": [],
-        }
 
-    def training(self) -> dict[str, Any]:
-        return {name: self._state[name] for name in ("source", "settings", "seed")}
+def _check_resumable(earlier: Mapping[str, Any], training: Mapping[str, Any], out: Path, finished: bool) -> None:
+    """Refuse what differs from an earlier training and can no longer take effect."""
+    was, now = (
+        {**each["source"], "ae": msgspec.convert(each["settings"], AeSettings), "--seed": each["seed"]}
+        for each in (earlier, training)
+    )
+    # Format 1 only knew whether there was an encoder to start from.
+    now["--from"] = bool(now["--from"]) if isinstance(was["--from"], bool) else now["--from"]
+    subject = f"{out} was trained" if finished else f"{checkpoint_path(out)} is from a training"
+    free = [f"ae.{name}" for name in (_FREE_WHEN_FINISHED if finished else FREE_ON_RESUME)]
+    check_unchanged(was, now, subject, "Resume with the same one, or start again with --force.", free=free)
 
-    def check(self, earlier: Mapping[str, Any], free: Sequence[str], subject: str) -> None:
-        """Refuse what differs from an earlier training and can no longer take effect."""
+
+@keep_random_state()
+def _train_groups(
+    dataset: Dataset,
+    settings: AeSettings,
+    starts: Mapping[str, Encoder],
+    state: dict[str, Any],
+    checkpoint: Path,
+    budget: Budget,
+    device: torch.device,
+    context: DistributedContext,
+) -> tuple[dict[str, Encoder], list[tuple[str, torch.Tensor]], int]:
+    """Train each group of cameras in turn, with one checkpoint of `state`. Also gives example pictures, and steps."""
+    groups, interval = group_cameras(dataset, settings, starts), Interval(settings.checkpoint_seconds)
+    encoders, rows, steps, seed, states = {}, [], 0, state["seed"], state["trainers"]
+    for position, (keys, sources, spec) in enumerate(groups):
+        earlier = states[position] if position < len(states) else None
+        spent = earlier["seconds"] if earlier else 0.0
+        share = Budget(settings.steps, (budget.seconds_left + spent) / (len(groups) - position))
+        share.spend(spent)
+        split = split_dataset(dataset, sources, spec, settings, seed, device)
+        trainer = Trainer(split, spec, settings, starts.get(keys[0]), seed, device, context)
         if earlier:
-            was = {
-                **earlier["source"],
-                "ae": msgspec.convert(earlier["settings"], AeSettings),
-                "--seed": earlier["seed"],
-            }
-            seed = earlier["seed"] if self._seed is None else self._seed
-            now = {**self._state["source"], "ae": self._settings, "--seed": seed}
-            # Format 1 only knew whether there was an encoder to start from.
-            now["--from"] = bool(now["--from"]) if isinstance(was["--from"], bool) else now["--from"]
-            advice = "Resume with the same one, or start again with --force."
-            check_unchanged(was, now, subject, advice, free=[f"ae.{name}" for name in free])
-
-    def restore(self, state: dict[str, Any]) -> None:
-        self.check(state, FREE_ON_RESUME, f"{self._path} is from a training")
-        self._state = state | {"settings": self._state["settings"]}
-        self._budget.spend(state["seconds"])
-
-    def run(
-        self, device: torch.device, context: DistributedContext
-    ) -> tuple[dict[str, Encoder], list[tuple[str, torch.Tensor]], int]:
-        encoders, rows, steps, states = {}, [], 0, self._state["trainers"]
-        interval = Interval(self._settings.checkpoint_seconds)
-        for position, (keys, sources, spec) in enumerate(self._groups):
-            earlier = states[position] if position < len(states) else None
-            spent = earlier["seconds"] if earlier else 0.0
-            share = Budget(self._settings.steps, (self._budget.seconds_left + spent) / (len(self._groups) - position))
-            share.spend(spent)
-            start = self._starts.get(keys[0])
-            seed = self._state["seed"]
-            split = split_dataset(self._dataset, sources, spec, self._settings, seed, device)
-            trainer = Trainer(split, spec, self._settings, start, seed, device, context)
-            if earlier:
-                trainer.restore(earlier)
-
-            def note(trainer: Trainer = trainer, share: Budget = share, position: int = position) -> None:
+            trainer.restore(earlier)
+        # Under a time limit, a group before the checkpoint's last has had its share.
+        if position + 1 >= len(states) or not math.isfinite(budget.seconds):
+            for _ in trainer.train(share):
                 states[position : position + 1] = [trainer.state() | {"seconds": share.elapsed}]
                 if context.leads and (interval.due() or stop_requested()):
                     with interval:
-                        save_snapshot(self._path, self._state | {"seconds": self._budget.elapsed})
-
-            if position + 1 >= len(states) or not math.isfinite(self._budget.seconds):
-                trainer.train(share, note)
-            encoder = trainer.finish()
-            encoders |= dict.fromkeys(keys, encoder)
-            rows += trainer.examples(encoder)
-            steps += trainer.steps
-        return encoders, rows, steps
+                        save_snapshot(checkpoint, state | {"seconds": budget.elapsed})
+        encoder = trainer.finish()
+        encoders |= dict.fromkeys(keys, encoder)
+        rows += trainer.examples(encoder)
+        steps += trainer.steps
+    return encoders, rows, steps
 
 
 def _check_start(encoder: Encoder, settings: AeSettings) -> None:

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -19,10 +19,10 @@ from ..device import Graphed
 from ..encoder import Encoder, EncoderInfo
 from ..models import Architecture, Autoencoder
 from ..settings import AeSettings
-from ..snapshot import random_state, set_random_state
+from ..snapshot import random_state, seed_torch, set_random_state
 from .calibrate import find_backdrops, measure, measure_drift, psnr, spread_over, survey
 from .corrupt import Corrupt, warp
-from .distributed import DistributedContext
+from .distributed import ALONE, DistributedContext
 from .loader import Indices, TrainValSplit
 from .muon import Muon
 from .objectives import anchor_loss, denoising_loss
@@ -66,15 +66,13 @@ class Trainer:
         start: Encoder | None,
         seed: int,
         device: torch.device,
-        context: DistributedContext,
+        context: DistributedContext = ALONE,
         anchored: bool = False,
     ) -> None:
-        torch.manual_seed(seed)
-        self._context = context
-        self._settings, self._split, self._spec, self._seed = settings, split, spec, seed
-        self._loader, self._train, self._held = split.images, split.train, split.held
+        seed_torch(seed, device)
+        self._settings, self._split, self._spec, self._seed, self._context = settings, split, spec, seed, context
         self._anchor = copy.deepcopy(start).to(device) if start and anchored else None
-        sample = self._loader[spread_over(self._train, 192)]
+        sample = split.images[spread_over(split.train, 192)]
         self._scene = survey(sample, spec.depths)
         if self._anchor:
             background, fixed = self._anchor.autoencoder().background, self._anchor.info.statistics.fixed_camera
@@ -91,12 +89,12 @@ class Trainer:
             self._backdrops = find_backdrops(self._model.fill(sample), self._model.background)
         self._corrupt = Corrupt(spec.kinds, settings.corruption).to(device)
         # Warping would blend missing depth with its neighbours.
-        self._warp = not (self._scene.fixed_camera or spec.depths) and len(self._train) < settings.warp_below
+        self._warp = not (self._scene.fixed_camera or spec.depths) and len(split.train) < settings.warp_below
         self._rate, self._ramp = torch.zeros((), device=device), torch.zeros((), device=device)
         self._optimiser = Muon(self._model.parameters(), self._rate, _WEIGHT_DECAY)
-        self._clean = self._loader[context.share(np.resize(self._train, settings.batch_size))]
+        self._clean = split.images[context.share(np.resize(split.train, settings.batch_size))]
         self._loss = torch.zeros((), device=device)
-        self._epoch: tuple[int, Indices] = -1, self._train
+        self._epoch: tuple[int, Indices] = -1, split.train
         self.steps = 0
 
     def state(self) -> dict[str, Any]:
@@ -112,10 +110,10 @@ class Trainer:
     def _batch(self) -> Indices:
         """The order of frames follows from the step count alone, so it needs no checkpoint."""
         size = self._settings.batch_size
-        batches = math.ceil(len(self._train) / size)
+        batches = math.ceil(len(self._split.train) / size)
         epoch, position = divmod(self.steps, batches)
         if epoch != self._epoch[0]:
-            order = np.random.default_rng([self._seed, epoch]).permutation(self._train)
+            order = np.random.default_rng([self._seed, epoch]).permutation(self._split.train)
             self._epoch = epoch, np.resize(order, (batches, size))
         return self._context.share(self._epoch[1][position])
 
@@ -131,26 +129,26 @@ class Trainer:
         self._optimiser.step()
         self._loss.copy_(loss.detach())
 
-    def train(self, budget: Budget, sound: Callable[[], None]) -> None:
-        """`sound` is called now and then, at moments when the weights are known to be numbers."""
-        context = self._context
-        step = Graphed(self._step, self._rate.device) if context.size == 1 else self._step
+    def train(self, budget: Budget) -> Iterator[None]:
+        """Yields now and then, at moments when the weights are known to be numbers and so are worth saving."""
+        context, split, device = self._context, self._split, self._rate.device
+        step = Graphed(self._step, device) if context.size == 1 else self._step
         if not context.leads:
             # The weights began alike, but the corruptions must differ.
-            torch.manual_seed(int(np.random.default_rng([self._seed, context.rank, self.steps]).integers(2**31)))
+            seed_torch(int(np.random.default_rng([self._seed, context.rank, self.steps]).integers(2**31)), device)
         begun, first, checks, score = budget.elapsed, self.steps, 0, ""
         done = context.agree(self.steps > 0 and budget.over(self.steps))
         with Progress("train-ae") as progress:
             while not done:
                 used = context.agree(budget.used(self.steps))
-                self._clean.copy_(self._loader[self._batch()])
+                self._clean.copy_(split.images[self._batch()])
                 self.steps += 1
                 self._ramp.fill_(min(1, 2 * used))
                 self._rate.fill_(self._settings.learning_rate * min(self.steps / _WARM_UP_STEPS, 1, 1.5 * (1 - used)))
                 step()
                 if used * 8 >= checks + 1:
                     checks = math.floor(used * 8)
-                    score = f", held-out PSNR {psnr(self._model, self._loader, spread_over(self._held, 64)):.1f} dB"
+                    score = f", held-out PSNR {psnr(self._model, split.images, spread_over(split.held, 64)):.1f} dB"
                 closing = _CLOSING_STEPS * (budget.elapsed - begun) / (self.steps - first)
                 late = self.steps > first + _WARM_UP_STEPS and budget.seconds_left < closing
                 done = context.agree(budget.over(self.steps) or late)
@@ -160,19 +158,19 @@ class Trainer:
                         raise LatentpilotError(
                             "The autoencoder's loss is no longer a number. Try a lower ae.learning_rate."
                         )
-                    sound()
+                    yield
 
     def finish(self) -> Encoder:
         model, split = copy.deepcopy(self._model), self._split
-        statistics = measure(model, self._scene, self._loader, split.episode, split.moving, self._held)
+        statistics = measure(model, self._scene, split.images, split.episode, split.moving, split.held)
         statistics = replace(statistics, ignores_light=self._settings.corruption > 0)
         if self._anchor:
             old = self._anchor.info.statistics
             statistics = replace(statistics, mean=old.mean, std=old.std, motion=old.motion)
-        drift = measure_drift(self._spec, self._loader, np.union1d(split.moving, self._held), split.length)
+        drift = measure_drift(self._spec, split.images, np.union1d(split.moving, split.held), split.length)
         return Encoder(EncoderInfo(self._spec, model.architecture, statistics, split.recipe), model, drift=drift)
 
     def examples(self, encoder: Encoder) -> list[tuple[str, Tensor]]:
-        clean = self._loader[spread_over(self._held, 8)]
+        clean = self._split.images[spread_over(self._split.held, 8)]
         corrupted = self._corrupt(self._model.fill(clean))
         return [("clean", clean), ("corrupted", corrupted), ("rebuilt", encoder.rebuild(encoder.embed(corrupted)))]

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from ...ae.encoder import Encoder
@@ -16,14 +17,11 @@ from ..agent.drift import DriftDetector
 MEMORY = "memory"
 
 
-def _dtype(name: str) -> torch.dtype:
-    return torch.from_numpy(np.empty(0, name)).dtype
-
-
-def blank_inputs(schema: Schema) -> dict[str, Tensor]:
+def blank_inputs(schema: Schema) -> list[Tensor]:
     """Frames as their source gives them, and each sensor as a float vector. A class is one number."""
-    frames = {key: torch.zeros(spec.shape, dtype=_dtype(spec.dtype)) for key, spec in schema.cameras.items()}
-    return frames | {key: torch.zeros(s.space.shape or 1, dtype=_dtype(s.dtype)) for key, s in schema.sensors.items()}
+    frames = {key: np.zeros(spec.shape, spec.dtype) for key, spec in schema.cameras.items()}
+    sensors = {key: np.zeros(sensor.space.shape or 1, sensor.dtype) for key, sensor in schema.sensors.items()}
+    return [torch.from_numpy(blank) for blank in (frames | sensors).values()]
 
 
 def _batch(schema: Schema, inputs: Sequence[Tensor]) -> dict[str, Tensor]:
@@ -36,16 +34,12 @@ def _batch(schema: Schema, inputs: Sequence[Tensor]) -> dict[str, Tensor]:
     return batch
 
 
+def _buffers(*arrays: ArrayLike) -> list[Tensor]:
+    return [nn.Buffer(torch.tensor(array)) for array in arrays]
+
+
 class _ToEnv(nn.Module):
     """`ActionMap.to_env`, which is a linear map and a clip, but for classes that are chosen by their scores."""
-
-    matrix: Tensor
-    offset: Tensor
-    low: Tensor
-    high: Tensor
-    whole: Tensor
-    scored: Tensor
-    sources: Tensor
 
     def __init__(self, actions: ActionMap) -> None:
         super().__init__()
@@ -56,10 +50,9 @@ class _ToEnv(nn.Module):
             matrix, offset = np.array(actions.matrix), np.zeros(len(low))
         else:
             matrix, offset = np.diag((high - low) / 2).repeat(actions.widths, 1), (low + high) / 2
-        buffers = {"matrix": matrix.T, "offset": offset, "low": low, "high": high, "whole": actions.whole}
-        for name, values in (buffers | {"scored": actions.widths > 1, "sources": actions.sources}).items():
-            self.register_buffer(name, torch.tensor(values))
-        self._shape, self._dtype = actions.shape, _dtype(actions.dtype)
+        self.matrix, self.offset, self.low, self.high = _buffers(matrix.T, offset, low, high)
+        self.whole, self.scored, self.sources = _buffers(actions.whole, actions.widths > 1, actions.sources)
+        self._shape, self._dtype = actions.shape, getattr(torch, actions.dtype)
         self._scores, self._rounds = not actions.matrix and actions.widths.max() > 1, actions.whole.any()
 
     def forward(self, choice: Tensor) -> Tensor:

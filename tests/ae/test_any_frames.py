@@ -16,9 +16,9 @@ from latentpilot.ae.onnx_runtime import onnx_graph
 from latentpilot.ae.outside.onnx_graph import INPUT, OUTPUT, OnnxGraph, trace
 from latentpilot.ae.preprocess import Prepare, as_tensor
 from latentpilot.ae.training.calibrate import survey
-from latentpilot.ae.training.channels import settle
+from latentpilot.ae.training.cameras import settle
 from latentpilot.cli.options import pairs
-from latentpilot.control.exporting.resize import PortableResize
+from latentpilot.control.exporting.graph import PortableResize
 from latentpilot.data import Dataset, DatasetWriter
 from latentpilot.data.envs.examples import Reach
 from latentpilot.data.envs.examples.cameras import DepthReach, TwoCameraReach

@@ -4,7 +4,7 @@ import torch
 
 from latentpilot.ae import AeSettings, load_encoder, load_encoders, train_encoder
 from latentpilot.ae.preprocess import Prepare, as_tensor
-from latentpilot.ae.training.channels import settle
+from latentpilot.ae.training.cameras import settle
 from latentpilot.ae.training.corrupt import CORRUPTIONS, Corrupt
 from latentpilot.ae.training.objectives import denoising_loss
 from latentpilot.data import Dataset, DatasetWriter, LatentpilotError

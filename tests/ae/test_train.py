@@ -15,9 +15,11 @@ from latentpilot.ae.inspection.probe import probe
 from latentpilot.ae.preprocess import as_tensor
 from latentpilot.ae.training.corrupt import Corrupt
 from latentpilot.ae.training.loader import hold_out
+from latentpilot.ae.training.refresh import refresh
 from latentpilot.data import Dataset, DatasetWriter, LatentpilotError, import_frames
 from latentpilot.data.envs.examples import Reach
 from latentpilot.data.spec import infer_spec
+from latentpilot.data.system.budget import Budget
 
 
 def dataset_of(folder, frames):
@@ -101,6 +103,21 @@ def test_a_dataset_larger_than_the_cache_trains_the_same_encoder(tmp_path, reach
         encoder = load_encoder(train_encoder(dataset, tmp_path / str(cache_mb), options, device="cpu").encoder)
         files.append(encoder.encode(dataset.frames(range(20))))
     assert np.array_equal(files[0], files[1]) and np.array_equal(files[0], files[2])
+
+
+def test_training_and_refreshing_leave_the_callers_generator_alone(tmp_path):
+    frames, options = fresh_scenes(40)[0], AeSettings(steps=2, width=4)
+    dataset, before = dataset_of(tmp_path / "frames", frames), torch.get_rng_state()
+    encoder = load_encoder(train_encoder(dataset, tmp_path / "e", options).encoder)
+    shrunk = encoder.prepare.shrink(as_tensor(frames))
+    refresh(encoder, shrunk, shrunk, options, Budget(2), 1)
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_force_replaces_the_picture_of_frames_that_are_lower_than_its_labels(tmp_path):
+    dataset = dataset_of(tmp_path / "frames", np.random.default_rng(0).integers(0, 255, (4, 8, 128, 3), np.uint8))
+    for _ in range(2):
+        assert train_encoder(dataset, tmp_path / "e", AeSettings(steps=1, width=4), force=True).picture.exists()
 
 
 def test_fine_tuning_starts_from_the_given_encoder(tmp_path, reach_run):

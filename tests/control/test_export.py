@@ -26,7 +26,7 @@ from latentpilot.control.agent.policy import OnnxPolicy, Policy
 from latentpilot.control.agent.policy_input import PolicyInput
 from latentpilot.control.agent.store import save_policy, start_folder
 from latentpilot.control.config.resolve import resolve
-from latentpilot.control.exporting.resize import PortableResize
+from latentpilot.control.exporting.graph import PortableResize
 from latentpilot.control.learners.build import build_learner
 from latentpilot.data import Dataset, LatentpilotError, Recipe, make_env
 from latentpilot.data.dataset.shard_writer import DatasetWriter
