@@ -7,16 +7,20 @@ from latentpilot.ae import load_encoders
 from latentpilot.ae.snapshot import load_snapshot
 from latentpilot.control.agent.policy_input import PolicyInput
 from latentpilot.control.agent.store import encoder_path, read_header
+from latentpilot.control.config.resolve import stored_settings
 from latentpilot.control.replay.frames import FrameBuffer
 from latentpilot.control.replay.replay import Replay
+from latentpilot.control.training.checks import capacity
 
 
 def saved_replay(folder):
-    saved, interface = load_snapshot(folder / "checkpoint.safetensors"), read_header(folder).interface
+    saved, header = load_snapshot(folder / "checkpoint.safetensors"), read_header(folder)
+    interface, settings = header.interface, stored_settings(header.settings)
     encoders = load_encoders(encoder_path(folder, saved["round"]))
     inputs = PolicyInput(interface.schema, encoders, interface.actions.space, interface.history)
-    capacity = next(size for name, size in saved["identity"].items() if name.endswith("buffer_size")) or 24_000
-    replay = Replay(capacity, saved["identity"]["number of workers"], interface.actions.axes, inputs)
+    replay = Replay(
+        capacity(settings, saved["identity"]["algorithm"]), settings.workers, interface.actions.axes, inputs
+    )
     replay.load_state_dict(saved["replay"] | {"info_ends": np.zeros(1, int)})
     if saved["refresh"]["frames"]:
         replay.frames = FrameBuffer(folder, 1 << 40, replay.count)

@@ -10,7 +10,7 @@ from typing import Any, Literal, Protocol, get_args, get_origin, runtime_checkab
 
 import msgspec
 
-from ...data.envs.recipe import Recipe
+from ...data.envs.recipe import TRAINING_ONLY, Recipe
 from ...data.errors import LatentpilotError
 from ...data.system.files import PathLike
 from ...data.system.progress import say
@@ -102,6 +102,15 @@ def resolve_after(
     ours, usual = (msgspec.structs.asdict(each.env) for each in (settings, fresh))
     if carried := [f"env.{name}={value}" for name, value in ours.items() if value != usual[name]]:
         say(f"As when the frames were recorded: {', '.join(carried)}")
+    return settings
+
+
+def resolve_to_play(env: str, config: PathLike | None, overrides: Overrides | None, stored: Recipe | None) -> Settings:
+    """Resolve for playing what has been trained: its own recipe stands in for the preset."""
+    settings = resolve(env, config, {"preset": False, **(overrides or {})}, stored)
+    if isinstance(overrides, CommandLine):
+        overrides.refuse("the env is played as it is", "checks", *TRAINING_ONLY)
+        _refuse_inapplicable(overrides, settings.env)
     return settings
 
 

@@ -11,6 +11,7 @@ from ...data.system.files import atomic
 from ...data.system.progress import say
 from ..agent.agent import Agent, Interface
 from ..agent.store import CHECKPOINT, MODEL, save_policy
+from ..config.settings import Algo
 from ..learners.sb3_learner import Sb3Learner
 from ..replay.frames import remove_unused
 from ..replay.replay import Replay
@@ -25,8 +26,6 @@ Interim = Callable[[int, float], None]
 
 
 class AgentTrainer(EnvTrainer):
-    """`identity` is what a resumed training must share with this one."""
-
     def __init__(
         self,
         evaluator: Evaluator,
@@ -35,12 +34,12 @@ class AgentTrainer(EnvTrainer):
         folder: Path,
         interface: Interface,
         refresher: Refresher,
-        identity: Mapping[str, Any],
+        algo: Algo,
         interim: Interim | None,
     ) -> None:
         super().__init__(evaluator, replay, learner, folder)
         self._folder, self._interface, self.refresher = folder, interface, refresher
-        self._identity, self._interim, self._heard = identity, interim, 1
+        self._algo, self._interim, self._heard = algo, interim, 1
 
     def run(self, title: str) -> None:
         try:
@@ -87,7 +86,7 @@ class AgentTrainer(EnvTrainer):
             self.best.steps = self.collector.steps
         with self.schedule.checkpoints:
             parts = {name: part.state_dict() for name, part in self._parts().items()}
-            whole = {"identity": self._identity, "round": self.refresher.round, "best": astuple(self.best)}
+            whole = {"identity": {"algorithm": self._algo}, "round": self.refresher.round, "best": astuple(self.best)}
             save_snapshot(self._folder / CHECKPOINT, parts | whole | {"logs": self.logs.rows, "random": random_state()})
         remove_unused(self._folder, self.replay.frames)
 

@@ -1,32 +1,23 @@
 """What is checked before an agent's training writes anything."""
 
 import math
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
-import msgspec
 import numpy as np
 
-from ...ae.encoder import Encoder
 from ...ae.preprocess import Prepare, as_tensor
-from ...ae.snapshot import load_snapshot
 from ...data.dataset.reader import Dataset
-from ...data.envs.actions import ActionMap
 from ...data.envs.pool import EnvPool
-from ...data.envs.recipe import TIMEOUTS
 from ...data.errors import LatentpilotError
-from ...data.schema import ACHIEVED, Schema
+from ...data.schema import ACHIEVED
 from ...data.system.budget import Budget
 from ...data.system.resources import check_disk, check_memory
-from ..agent.store import CHECKPOINT
 from ..config.settings import Algo, Settings, section_name
 from ..learners.build import choose_algorithm, replay_settings
 from ..replay.frames import compress
 from ..replay.recordings import check_recording
 from .refresh import NEW_FRAMES
 
-_SPACES = "observation or action space"
 # Beside each input: the step and the links. For goals, a small info too.
 _ROW_BYTES, _INFO_BYTES = 80, 100
 # Memory: the replay, and a checkpoint that is being read. Disk: a checkpoint, and its successor.
@@ -37,8 +28,8 @@ _SMALL_FILES = 20e6
 _BUSIER = 1.5
 
 
-def check_training(pool: EnvPool, settings: Settings, demos: Dataset | None, resumed: Path | None = None) -> Algo:
-    """Refuse what cannot be trained, or carried on from the checkpoint in `resumed`."""
+def check_training(pool: EnvPool, settings: Settings, demos: Dataset | None) -> Algo:
+    """Refuse what cannot be trained."""
     algo, schema, env = choose_algorithm(settings, pool.actions, demos is not None), pool.schema, pool.recipe.id
     if settings.agent.her and not schema.goals:
         advice = f"Its inputs are {', '.join(schema.keys)}."
@@ -49,11 +40,7 @@ def check_training(pool: EnvPool, settings: Settings, demos: Dataset | None, res
         )
     if settings.agent.her and ACHIEVED in schema.sensors and not pool.computes_reward:
         raise LatentpilotError(f"--her needs {env} to have compute_reward(achieved_goal, desired_goal, info).")
-    if resumed:
-        saved = load_snapshot(resumed / CHECKPOINT)["identity"]
-        algo = settings.agent.algo or saved["algorithm"]
-        _check_identity(saved, identity(pool, settings, algo), resumed)
-    elif demos is not None:
+    if demos is not None:
         check_recording(demos, schema, pool.actions, pool.recipe, with_rewards=not settings.agent.her)
         if len(demos) >= capacity(settings, algo) // 2 * pool.recipe.repeat:
             raise LatentpilotError(f"{demos} has too many transitions for the replay; raise its buffer_size.")
@@ -102,45 +89,3 @@ def _frame_bytes(pool: EnvPool, settings: Settings) -> float:
         prepare = Prepare(spec.viewed(ae.crops.get(key, ae.crop), ae.sizes.get(key, ae.size)))
         shrunk[key] = prepare.shrink(as_tensor(spec.channels_last(frames[key][None])))
     return _BUSIER * len(compress(shrunk)[0])
-
-
-def identity(pool: EnvPool, settings: Settings, algo: Algo) -> dict[str, Any]:
-    """What a resumed training must share with its checkpoint, beside the encoders, by the names that users know."""
-    recipe = {f"env.{key}": value for key, value in msgspec.structs.asdict(pool.recipe).items() if key not in TIMEOUTS}
-    name = section_name(algo)
-    shaping = "hidden", "activation", "layer_norm", "buffer_size", "reward_scale", "lstm_size"
-    parts = {
-        **recipe,
-        _SPACES: (pool.schema, pool.actions),
-        "algorithm": algo,
-        "number of workers": len(pool),
-        **{f"agent.{field}": getattr(settings.agent, field) for field in ("history", "her", "sde")},
-        **{f"{name}.{field}": getattr(getattr(settings, name), field, None) for field in shaping},
-    }
-    return msgspec.json.decode(msgspec.json.encode(parts))
-
-
-def _comparable(stored: Any) -> Any:
-    """Spaces of any age: newer fields get their defaults. A camera's kinds and bounds are its encoder's matter."""
-    schema, actions = msgspec.convert(stored, tuple[Schema, ActionMap])
-    cameras = {key: (spec.shape, spec.dtype) for key, spec in schema.cameras.items()}
-    return cameras, schema.sensors, schema.rendered, actions
-
-
-def _check_identity(saved: Mapping[str, Any], ours: Mapping[str, Any], folder: Path) -> None:
-    for name, value in ours.items():
-        if _comparable(saved[name]) != _comparable(value) if name == _SPACES else saved.get(name, value) != value:
-            was = f" ({saved[name]}, not {value})" if isinstance(value, str | int | float) else ""
-            raise LatentpilotError(
-                f"{folder} was trained with another {name}{was}. Resume with the same one, or start again."
-            )
-
-
-def same_encoder(first: Encoder, second: Encoder) -> bool:
-    """By what they compute, as an outside network is stored in another form than it was given in."""
-    spec = first.spec
-    if (spec.hwc, first.latent_dim) != (second.spec.hwc, second.latent_dim):
-        return False
-    frames = as_tensor(np.random.default_rng(0).uniform(spec.low, spec.high, (2, *spec.hwc)).astype(spec.dtype))
-    ours, theirs = ((each(frames) * each.std + each.mean).cpu() for each in (first, second))
-    return bool((ours - theirs).abs().max() <= 1e-3 * ours.abs().max())

@@ -31,7 +31,7 @@ from ..replay.hindsight import Hindsight, goal_reward
 from ..replay.recordings import prefill
 from ..replay.replay import Replay, Source
 from .agent_trainer import AgentTrainer, Interim
-from .checks import capacity, identity
+from .checks import capacity
 from .collector import PoolCollector
 from .evaluator import Evaluator
 from .refresh import Origin, Refresher
@@ -157,8 +157,7 @@ def train_on(
             collector = stack.enter_context(ActorClient(collector, interface, learner, agent.realtime_noise, seed))
         schedule = EvalSchedule(budget, collector, agent.evaluations, agent.checkpoint_seconds)
         evaluator = Evaluator(collector, schedule, agent.eval_episodes, seed, later_evaluations)
-        same = identity(pool, settings, algo)
-        trainer = AgentTrainer(evaluator, replay, learner, folder, interface, refresher, same, interim)
+        trainer = AgentTrainer(evaluator, replay, learner, folder, interface, refresher, algo, interim)
         start_folder(folder, interface, None if saved else encoders, settings, seed)
         if saved:
             trainer.resume(saved)

@@ -45,7 +45,7 @@ def doctor(
         chosen = resolve(env, config, settings)
     else:
         # Without an encoder, torch is never imported.
-        from .train_agent import resolve_for
+        from ..stages import resolve_for
 
         chosen = resolve_for(encoder, env, config, settings)
     with EnvPool(chosen.env, chosen.workers or 1) as pool:

@@ -1,34 +1,40 @@
-"""`latentpilot evaluate`."""
+"""`latentpilot evaluate`: an agent's returns, whether it looks at its images, and a video."""
 
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from fractions import Fraction
 from pathlib import Path
 from statistics import fmean, pstdev
 from typing import Any
 
+import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 
+from ...ae.picture import to_picture
+from ...ae.preprocess import as_tensor
 from ...data.envs.make import names_code
 from ...data.envs.player import Reply, success_rate
 from ...data.envs.pool import EnvPool
-from ...data.envs.recipe import TRAINING_ONLY
-from ...data.errors import LatentpilotError
+from ...data.errors import LatentpilotError, import_extra
 from ...data.realtime.guard import Timing
 from ...data.system.budget import Budget, stop_gently, stop_requested
-from ...data.system.files import PathLike
+from ...data.system.files import WRITER, PathLike, atomic, check_file_free
 from ...data.system.progress import Progress
 from ...data.system.resources import default_workers
 from ..agent.agent import Agent, Pilot
 from ..agent.drift import LOST
-from ..agent.play import play
+from ..agent.play import Watcher, play
 from ..agent.store import load_agent
-from ..agent.video import check_video, film
-from ..config.resolve import CommandLine, Overrides, resolve
+from ..config.resolve import CommandLine, Overrides, resolve_to_play
 
 _KEPT = 512
 # Of the action range, or of all discrete decisions.
 _NOTICEABLE = 0.005
+_ENDINGS = (".mp4", ".mkv", ".mov")
+_MIN_HEIGHT = 256
 
 
 @dataclass(frozen=True)
@@ -84,13 +90,11 @@ def evaluate(
             f"This agent was trained in {stored.id!r}, which is code, and a file is never run unless you name it. "
             "If you trust it, pass it with --env."
         )
-    chosen = resolve(env or stored.id, config, {"preset": False, **(settings or {})}, stored)
+    chosen = resolve_to_play(env or stored.id, config, settings, stored)
     if chosen.env.realtime and seed:
         raise LatentpilotError("--seed would have no effect, as a real env is never reseeded. Leave it out.")
-    if isinstance(settings, CommandLine):
-        settings.refuse("evaluation plays the env as it is", "checks", *TRAINING_ONLY)
-        if chosen.env.realtime and chosen.workers != 1:
-            settings.refuse("a real env is never copied", "workers")
+    if isinstance(settings, CommandLine) and chosen.env.realtime and chosen.workers != 1:
+        settings.refuse("a real env is never copied", "workers")
     if video is not None:
         check_video(Path(video), force)
     with EnvPool(chosen.env, min(episodes, chosen.workers or default_workers())) as pool:
@@ -119,7 +123,7 @@ def evaluate_on(
             drifts.append(agent.drift_detector.score(agent.interface.schema, reply.view.observation))
 
     with Progress("evaluate") as progress, ExitStack() as stack:
-        watchers = [image_use.watch, note, *([stack.enter_context(film(path, pool, agent, force))] if path else [])]
+        watchers = [image_use.watch, note, *([stack.enter_context(_film(path, pool, agent, force))] if path else [])]
         played = play(pool, agent, range(seed, seed + episodes), budget, progress, watchers, overtime)
     returns = [episode.total_reward for episode in played]
     return Evaluation(
@@ -140,6 +144,45 @@ def evaluate_on(
         interrupted=stop_requested(),
         timing=pool.timing,
     )
+
+
+def check_video(path: Path, force: bool) -> Any:
+    """Fail before any work is done if the video could not be written. Returns PyAV."""
+    if path.suffix.lower() not in _ENDINGS:
+        raise LatentpilotError(f"{path} is not a video's name. End it with {', '.join(_ENDINGS)}.")
+    av = import_extra("av", "video", "Recording a video")
+    check_file_free(path, force)
+    return av
+
+
+@contextmanager
+def _film(path: Path, pool: EnvPool, agent: Agent, force: bool) -> Iterator[Watcher]:
+    """Film the first episode in real time, one picture per decision: the env's own, or else its first camera's."""
+    av = check_video(path, force)
+    key, encoder = next(iter(agent.policy_input.encoders.items()))
+    with atomic(path) as temporary, av.open(str(temporary), "w") as container:
+        container.metadata["comment"] = WRITER
+        rate = Fraction((pool.fps or 30) / pool.recipe.repeat).limit_denominator(1000)
+        stream = container.add_stream("h264", rate, options={"preset": "veryfast"})
+
+        def watch(episode: int, worker: int, reply: Reply, _: Pilot) -> None:
+            if episode:
+                return
+            frame = reply.view.observation[key]
+            rendered = frame if key == pool.schema.render_key else pool.picture(worker)
+            if rendered is not None and rendered.dtype == np.uint8 and rendered.shape[2:] == (3,):
+                picture = Image.fromarray(rendered)
+            else:
+                picture = to_picture(encoder.prepare(as_tensor(pool.schema.cameras[key].channels_last(frame[None])))[0])
+            zoom = -(-_MIN_HEIGHT // picture.height)
+            # H.264 needs even sides.
+            size = (picture.width * zoom // 2 * 2, picture.height * zoom // 2 * 2)
+            if not stream.codec_context.is_open:
+                stream.width, stream.height = size
+            container.mux(stream.encode(av.VideoFrame.from_image(picture.resize(size, Image.Resampling.NEAREST))))
+
+        yield watch
+        container.mux(stream.encode())
 
 
 class ImageUse:

@@ -15,7 +15,7 @@ from ...data.checks.trial import Moment, wander
 from ...data.dataset.reader import Dataset
 from ...data.envs.make import names_code
 from ...data.envs.pool import EnvPool, env_seeds
-from ...data.envs.recipe import TRAINING_ONLY, Recipe
+from ...data.envs.recipe import Recipe
 from ...data.errors import LatentpilotError, import_extra
 from ...data.importers.opening import open_frames
 from ...data.schema import IMAGE, Schema
@@ -23,7 +23,7 @@ from ...data.system.budget import Budget
 from ...data.system.files import PathLike, atomic, check_file_free, locked
 from ..agent.agent import Agent
 from ..agent.store import load_agent
-from ..config.resolve import CommandLine, Overrides, resolve
+from ..config.resolve import CommandLine, Overrides, resolve_to_play
 from ..exporting.chain import AgentStep, EncoderStep
 from ..exporting.graph import build, describe
 from ..exporting.parity import SAMPLES, Parity, check_agent, check_encoders, match_cameras, played, recorded
@@ -76,7 +76,7 @@ def export(
     if env is None and (seed or config):
         raise LatentpilotError(f"{'--seed' if seed else '--config'} would have no effect, as {_NO_ENV}. Leave it out.")
     if isinstance(settings, CommandLine):
-        settings.refuse("the check plays one env, as it is", "workers", "checks", *TRAINING_ONLY)
+        settings.refuse("the check plays one env, as it is", "workers", "checks")
         if isinstance(subject, Agent):
             settings.refuse("the file acts as the agent learned to", "env.repeat", "env.max_change")
         if env is None:
@@ -86,7 +86,7 @@ def export(
         stack.enter_context(locked(out))
         sources: list[Source] = [stack.enter_context(open_frames(dataset))] if dataset else []
         if env:
-            chosen = resolve(env, config, {"preset": False, **(settings or {})}, stored)
+            chosen = resolve_to_play(env, config, settings, stored)
             sources.append(stack.enter_context(EnvPool(chosen.env, 1)))
             stored = chosen.env
         hz = hz or (stored and stored.hz) or (sources[-1].fps if isinstance(sources[-1], EnvPool) else None)

@@ -21,13 +21,13 @@ from ...data.system.files import Contents, OutputFolder, PathLike, as_paths, dis
 from ...data.system.stored import check_unchanged
 from ..config.resolve import Overrides
 from ..config.settings import Algo, Settings
-from ..stages import Sources, refuse_unused, sources_fingerprint
+from ..resume import Sources, sources_fingerprint
+from ..stages import open_given, refuse_unused, resolve_for
 from ..sweeping.cluster import check_shared, cluster, need
 from ..sweeping.engine import Engine, distributions, usual_space
 from ..sweeping.plan import PLAN, Arm, Job, Outcome, Plan, outcomes, read, write
 from ..sweeping.results import Row, best_of, config_for, draw_curves, latex, markdown, runs_csv, summarise
 from ..training.checks import check_training
-from .run import check_sources, resolve_run
 
 # The best trials that are run again on fresh seeds, beside the settings that the search started from.
 _FINALISTS = 2
@@ -106,9 +106,8 @@ def sweep(
         need(module)
     OutputFolder(folder, _SWEEP_FILES, force, resume)
     flags = {"algo": algo, "her": her, "steps": steps, "minutes": minutes}
-    check_sources(dataset, encoder)
-    with open_frames(dataset) if dataset is not None else nullcontext() as frames:
-        chosen = resolve_run(env, frames, encoder, config, settings, agent=flags)
+    with open_given(dataset, encoder) as frames:
+        chosen = resolve_for(frames or encoder, env, config, settings, agent=flags)
     chosen = replace(chosen, workers=chosen.workers or _WORKERS)
     _check_request(chosen, seeds, trials, tune, compare, demos)
     sources_fingerprint(demos)

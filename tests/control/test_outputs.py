@@ -161,6 +161,9 @@ def test_a_run_of_format_1_is_replaced_around_a_users_copies(tmp_path):
     ("options", "message"),
     [
         ({"algo": "td3"}, "another algorithm"),
+        ({"settings": {"workers": 2}}, "another workers"),
+        ({"settings": {"agent.history": 3}}, "another agent.history"),
+        ({"settings": {"sac.buffer_size": 999}}, "another sac.buffer_size"),
         ({"seed": 0}, "another --seed"),
         ({"settings": {"ae.latent_dim": 6}}, "another ae.latent_dim"),
         ({"settings": {"ae.crop": [1, 1, 0, 0]}}, "another ae.crop"),
@@ -263,6 +266,13 @@ def test_only_a_kill_before_the_first_checkpoint_starts_afresh(tmp_path):
 def test_a_timed_run_checks_the_disk_at_its_start(tmp_path, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=30e6))
     refused(tmp_path, "needs .* MB in", control.run, ENV, tmp_path / "run", minutes=5, settings=TINY)
+
+
+@pytest.mark.parametrize("command", ["evaluate", "export"])
+def test_a_real_time_setting_is_refused_where_nothing_runs_in_real_time(first, tmp_path, command):
+    out = ["--out", str(tmp_path / "agent.onnx")] if command == "export" else []
+    words = [command, str(first), *out, "--env", ENV, "--set", "env.stall_seconds=1", "--json"]
+    assert "as it needs --realtime" in json.loads(CliRunner().invoke(app, words).stdout)["error"]
 
 
 def test_another_algorithms_setting_is_refused_on_the_command_line(tmp_path):

@@ -59,6 +59,12 @@ def test_runs_share_what_their_settings_allow_and_each_pays_for_it(tmp_path):
     assert all(run.curve[0][0] > 60 for run in runs)
 
 
+def test_a_run_starts_its_replay_from_the_demonstrations(tmp_path, capsys):
+    demos = control.collect(REACH, tmp_path / "demos", frames=40, settings={"workers": 1}).dataset
+    score(replace(plan_for(REACH, {"agent.steps": 60}), demos=(str(demos),)), Job(0), tmp_path)
+    assert "The replay starts with" in capsys.readouterr().err
+
+
 def test_a_stopped_trial_carries_on_and_tells_its_earlier_scores(tmp_path):
     def stop(stage, value):
         if stage == 2:
