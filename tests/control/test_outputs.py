@@ -125,7 +125,7 @@ def test_a_users_file_under_a_name_that_we_need_is_refused_at_once(run, commands
             refused(run, f"{Path(file).name} already exists, and latentpilot did not", commands[name], **{flag: True})
 
 
-def test_a_sweep_keeps_a_users_files(tmp_path, monkeypatch):
+def test_a_sweep_keeps_a_users_files(first, tmp_path, monkeypatch):
     pytest.importorskip("optuna")
     monkeypatch.setattr(sweep, "cluster", lambda _: sweep.nullcontext())
     monkeypatch.setattr(sweep, "check_shared", lambda _: None)
@@ -136,7 +136,7 @@ def test_a_sweep_keeps_a_users_files(tmp_path, monkeypatch):
             sweep.write(job.folder(work) / "outcome.json", sweep.Outcome(job, 0.0, mean_return=1.0))
 
     monkeypatch.setattr(sweep.Engine, "run", score)
-    options = {"seeds": 1, "steps": 60, "settings": TINY, "demos": [OLD / "dataset", OLD / "expected.npz"]}
+    options = {"seeds": 1, "steps": 60, "settings": TINY, "demos": [OLD / "dataset", first / "dataset"]}
     control.sweep(ENV, tmp_path, **options)
     mine = plant(tmp_path, tmp_path / "runs")
     control.sweep(ENV, tmp_path, force=True, **options)
