@@ -144,12 +144,10 @@ def _camera(name: str, array: Array, layout: Layout | None) -> Camera:
 def sort_arrays(name: str, arrays: Mapping[str, Array], note: Notes) -> tuple[dict[str, Camera], dict[str, Array]]:
     """The cameras, and the other arrays of numbers. Neither is read yet."""
     cameras, others = {}, {}
-    for key, array in arrays.items():
+    for key, array in without_next(arrays, note).items():
         label, dtype = key.removeprefix(SENSOR), array.dtype
         shape = _encoded_sample(array) if (len(array.shape), dtype.char) in _ENCODED else None
-        if key.startswith("next_") and not role_of(key):
-            note(f'"{key}" is left out, as it repeats the row that follows.')
-        elif not role_of(key) and (layout := frame_layout(f"{name} {label}", array.shape, dtype)):
+        if not role_of(key) and (layout := frame_layout(f"{name} {label}", array.shape, dtype)):
             cameras[label] = _camera(f"{name} {label}", array, layout)
         elif shape and min(shape[:2]) >= MIN_SIDE:
             cameras[label] = _camera(f"{name} {label}", array, None)
@@ -164,6 +162,13 @@ def sort_arrays(name: str, arrays: Mapping[str, Array], note: Notes) -> tuple[di
         else:
             note(f'"{label}" is left out, as it is not numbers with a row for each frame.')
     return cameras, others
+
+
+def without_next(columns: Mapping[str, Any], note: Notes) -> dict[str, Any]:
+    repeats = [key for key in columns if key.startswith("next_") and not role_of(key)]
+    for key in repeats:
+        note(f'"{key}" is left out, as it repeats the row that follows.')
+    return {key: column for key, column in columns.items() if key not in repeats}
 
 
 def lone(cameras: dict[str, Any]) -> dict[str, Any]:
@@ -261,10 +266,11 @@ def _action_parts(keys: list[str], whole: str | None, note: Notes) -> list[str]:
     if whole:
         # Mobile ALOHA keeps the wheels' command apart from the arms'.
         parts = [whole, *(key for key in keys if key == "base_action")]
-    elif not (parts := [key for key in keys if re.match(r"actions?[_\d]", plain(key))]):
+    elif not (parts := [key for key in keys if re.match(r"actions?[_\d](?!time)", plain(key))]):
         parts = [key for names in _CONTROLS for key in keys if re.fullmatch(f"(user_)?({names})", plain(key))]
-        # With no pedal beside it, an angle is a reading.
-        parts = [] if list(map(plain, parts)) == ["angle"] else parts
+        # Beside the steering, or with no pedal, an angle is a reading.
+        if len(parts) == 1 or any("steer" in plain(key) for key in parts):
+            parts = [key for key in parts if plain(key) != "angle"]
     if not parts and keys:
         note('No column is named "action", "action_NAME", "steering" or "throttle", so there are no actions.')
     elif parts and parts != [whole]:
@@ -286,8 +292,9 @@ def _flag(column: NDArray[Any], length: int) -> NDArray[Any]:
 
 def _episode_numbers(flags: Columns, numbers: NDArray[Any] | None, length: int) -> NDArray[Any]:
     """One file may hold many episodes, end to end."""
-    if numbers is not None and numbers.size == length:
-        return np.cumsum(np.diff(numbers.ravel(), prepend=numbers.flat[0]) != 0)
+    if numbers is not None and 0 < numbers.size <= length:
+        numbers = np.pad(numbers.ravel(), (0, length - numbers.size), "edge")
+        return np.cumsum(np.diff(numbers, prepend=numbers[0]) != 0)
     never = np.zeros(length, bool)
     ends = np.logical_or.reduce([flags.get(role, never) for role in ("terminal", "timeout", "done", "last")])
     # A flag that stays up, as success does, ends one episode.

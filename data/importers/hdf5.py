@@ -170,7 +170,7 @@ def _leaves(item: Any, path: str) -> Iterator[tuple[str, Array]]:
         for key in in_order(map(str, item)):
             # Minari stores a tuple as _index_0, _index_1 and so on.
             yield from _leaves(item[key], f"{path}/{key.removeprefix('_index_')}")
-    elif item.shape is not None:
+    elif isinstance(item, h5py.Dataset) and item.shape is not None:
         yield _flat_key(path), item
 
 

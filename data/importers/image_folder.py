@@ -9,7 +9,7 @@ import math
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -18,7 +18,7 @@ import numpy as np
 
 from ..errors import LatentpilotError
 from ..schema import IMAGE
-from .arrays import Camera, Columns, lone, moments, plain, role_of
+from .arrays import Camera, Columns, lone, moments, plain, role_of, without_next
 from .decoding import IMAGE_ENDINGS, decode_image, image_kind
 from .recording import Entry, Listing, Moment, Notes, Picture, Recording, Skipped, has_ending, in_order, lost, some
 
@@ -145,18 +145,23 @@ def _pair(listing: Listing, path: Path, table: Table, folders: Folders) -> list[
     cameras = _cameras(listing, scope)
     whole = [each for p, files in scope.items() for each in _by_moment(p, files, cameras) if len(each) == len(cameras)]
     stems = [_split(each[cameras[0]].rpartition("/")[2])[0] for each in whole]
-    by_number = dict(zip(map(_last_number, stems), whole, strict=True))
-    for key in (key for key in table.cells if _KEY.fullmatch(plain(key)) and len(by_number) == len(whole)):
-        rows = [by_number.get(_last_number(cell)) for cell in table.cells[key]]
+    by_stem, by_number = _if_unique(stems, whole), _if_unique(map(_last_number, stems), whole)
+    for key in (key for key in table.cells if _KEY.fullmatch(plain(key))):
+        rows = [by_stem.get(cell) or by_number.get(_last_number(cell)) for cell in table.cells[key]]
         # With a row for each image, numbers that do not all match are counted from another start.
         if rows and (all(rows) or (len(rows) != len(whole) and 2 * rows.count(None) < len(rows))):
-            listing.note(f'Rows are paired with images by "{key}" and the number in each image\'s name.')
+            listing.note(f'Rows are paired with images by "{key}" and each image\'s name.')
             return [row or dict.fromkeys(cameras, "") for row in rows]
     if len(table.lines) == len(whole) and not table.skipped:
         listing.note("A table names no images but has a row for each, so they are paired in order.")
         return whole
     listing.note(f"{table.name} has {len(table.lines):,} rows for {len(whole):,} images. Name each row's image in it.")
     return []
+
+
+def _if_unique(keys: Iterable[Hashable], files: list[Files]) -> dict[Hashable, Files]:
+    found = dict(zip(keys, files, strict=True))
+    return found if len(found) == len(files) else {}
 
 
 def _last_number(text: str) -> float | None:
@@ -234,14 +239,15 @@ def _time_order(listing: Listing, table: Table, rows: list[Files], columns: Colu
     if any(role_of(key) not in (None, "action", "reward") for key in columns):
         # It tells its episodes, so it was written as they went.
         return order
-    clocks = [c for key, c in columns.items() if _CLOCK.fullmatch(plain(key)) and len(np.unique(c)) == len(c)]
-    if clocks and len({name.rpartition("/")[0] for name in names if name}) == 1:
-        order = np.argsort(clocks[0]).tolist()
-    elif len({re.sub(r"[\d.]+", "", name) for name in names if name}) == 1:
+    if numbered := len({re.sub(r"[\d.]+", "", name) for name in names if name}) == 1:
         ranks = {name: rank for rank, name in enumerate(in_order(names))}
         # A row whose image is absent stays behind the row before it.
         places = list(itertools.accumulate(names, lambda before, name: name or before))
         order.sort(key=lambda row: ranks[places[row]])
+    clocks = [c for key, c in columns.items() if _CLOCK.fullmatch(plain(key)) and len(np.unique(c)) == len(c)]
+    # Where the rows follow their images' numbers, a clock that goes back has only started again.
+    if clocks and not (numbered and order == sorted(order)) and len({os.path.dirname(n) for n in names if n}) == 1:
+        order = np.argsort(clocks[0]).tolist()
     if order != sorted(order):
         listing.note(f"The rows of {table.name} are put in time order.")
     return order
@@ -308,7 +314,7 @@ def _read_table(listing: Listing, path: Path) -> Table | None:
     odd = sorted({line for line in rows if line >= data[0]} - set(whole))
     skipped = [Skipped(f"{name} line {line}", f"Give it a cell for each of {', '.join(header)}.") for line in odd]
     cells = {key: tuple(rows[line][place] for line in whole) for place, key in enumerate(header)}
-    return Table(name, whole, cells, skipped)
+    return Table(name, whole, without_next(cells, listing.note), skipped)
 
 
 def _width(row: list[str]) -> int:

@@ -173,6 +173,38 @@ def test_a_table_with_no_header_has_numbered_columns(source, load, text):
     assert (steps(dataset), dataset.column("sensors/column_2").tolist()) == ([0, 1], [0.5, -1]) and "no actions" in told
 
 
+@pytest.mark.parametrize("stems", ["abc", [str(1479424215880976320 + step) for step in range(3)]])
+def test_a_table_that_names_images_without_their_ending(source, load, stems):
+    images(source, [f"{stem}.png" for stem in stems])
+    (source / "labels.csv").write_text("image_id,action\n" + "".join(f"{stems[step]},{step}\n" for step in (1, 0, 2)))
+    dataset, _ = load()
+    assert steps(dataset) == dataset.column("action").tolist() and len(dataset) == 3
+
+
+@pytest.mark.parametrize(
+    ("rows", "order"), [("0.png,5 1.png,6 2.png,0", [0, 1, 2]), ("1.png,6 0.png,5 2.png,0", [2, 0, 1])]
+)
+def test_a_clock_orders_only_rows_that_do_not_follow_their_images(source, load, rows, order):
+    images(source, ["0.png", "1.png", "2.png"])
+    (source / "labels.csv").write_text("\n".join(["image,time", *rows.split()]))
+    assert steps(load()[0]) == order
+
+
+@pytest.mark.parametrize("header", ["steering,throttle,angle", "action_x,action_y,action_timestamp"])
+def test_readings_and_the_next_row_are_no_part_of_a_step(source, load, header):
+    images(source, ["0.png", "1.png"])
+    (source / "labels.csv").write_text(f"image,{header},next_image,next_speed\n0.png,1,2,3,1.png,4\n")
+    dataset, _ = load()
+    assert (list(dataset.cameras), dataset.column("action").tolist()) == (["image"], [[1, 2]])
+    assert set(dataset.columns) == {"action", f"sensors/{header.split(',')[2]}"}
+
+
+def test_hdf5_with_an_episode_for_each_action_and_a_named_type(source, load):
+    with h5py.File(source / "play.h5", "w") as file:
+        file.update(observations=film(range(4)), action=[1, 2, 3], episode=[7, 7, 8], pose=np.dtype("f4"))
+    assert load()[0].episode.tolist() == [0, 0, 1, 1]
+
+
 def test_a_table_tells_episodes_and_names_what_does_not_fit(source, load):
     images(source, [f"{step}.png" for step in range(5)])
     images(source / "unlabelled", ["0.png"], 9)
