@@ -5,6 +5,7 @@ import tempfile
 from pathlib import Path
 
 import gymnasium as gym
+import numpy as np
 from commands import evaluate, hold, latentpilot, play
 
 from latentpilot.data.envs.examples import Reach
@@ -37,7 +38,5 @@ if __name__ == "__main__":
         chance = play(ENV, 200, arguments={"discrete": ALGOS[algo][0]})[0]
         for seed in args.seeds:
             usual, *others = (score(algo, factor, seed) for factor in (1.0, 1e-6, 1e6))
-            print(
-                f"{algo}, seed {seed}: {usual:.3f}; at 1e-6 {others[0]:.3f}; at 1e6 {others[1]:.3f}; random play {chance:.1f}"
-            )
+            print(f"{algo}, seed {seed}: {usual:.3f}; at 1e-6 and 1e6 {np.round(others, 3)}; random play {chance:.1f}")
             hold(f"{algo} in other units, share of its return", 1 - max(abs(x / usual - 1) for x in others), 0.9)
