@@ -108,11 +108,12 @@ class Replay:
         seed: int | None = None,
     ) -> None:
         """A number as `policy_input` is the width of rows that come ready."""
-        ready = isinstance(policy_input, int)
-        width, history, dtype = (
-            (policy_input, 1, "f4") if ready else (policy_input.size, policy_input.history, policy_input.dtype)
-        )
-        self.policy_input, self.hindsight, self.envs = None if ready else policy_input, hindsight, envs
+        if isinstance(policy_input, int):
+            self.policy_input, width, history, dtype = None, policy_input, 1, "float32"
+        else:
+            self.policy_input = policy_input
+            width, history, dtype = policy_input.size, policy_input.history, policy_input.dtype
+        self.hindsight, self.envs = hindsight, envs
         self.frames: FrameBuffer | None = None
         self.scale, self.rng = RewardScale(reward_scale), np.random.default_rng(seed)
         self.encoding_seconds = 0.0
@@ -230,9 +231,8 @@ class Replay:
 
     def rows_with_frames(self, since: int = 0) -> Rows:
         """By their numbers, which count up for ever."""
-        return np.arange(
-            max(since, self.count - self._size, self.frames.first if self.frames else self.count), self.count
-        )
+        first = self.frames.first if self.frames else self.count
+        return np.arange(max(since, first, self.count - self._size), self.count)
 
     def reached(self, transitions: Rows | None = None) -> Rows:
         """The slots that these transitions led to, or all that are held."""

@@ -40,6 +40,7 @@ class AgentTrainer(EnvTrainer):
         super().__init__(evaluator, replay, learner, folder)
         self._folder, self._interface, self.refresher = folder, interface, refresher
         self._algo, self._interim, self._heard = algo, interim, 1
+        self._saved_round = refresher.round
 
     def run(self, title: str) -> None:
         try:
@@ -80,14 +81,16 @@ class AgentTrainer(EnvTrainer):
     def checkpoint(self) -> None:
         """One file, with the frames that it names, holds all that resuming needs."""
         self.check_finite()
-        # Until an evaluation has chosen a policy, the latest is kept.
-        if self.best.score is None and self.best.training_return is None:
+        # Until an evaluation has chosen a policy, the latest is kept. But keeping one replaces the first round's
+        # encoder, which the last checkpoint may still need.
+        if self.best.score is self.best.training_return is None and self._saved_round == self.refresher.round:
             self.keep()
             self.best.steps = self.collector.steps
         with self.schedule.checkpoints:
             parts = {name: part.state_dict() for name, part in self._parts().items()}
             whole = {"identity": {"algorithm": self._algo}, "round": self.refresher.round, "best": astuple(self.best)}
             save_snapshot(self._folder / CHECKPOINT, parts | whole | {"logs": self.logs.rows, "random": random_state()})
+        self._saved_round = self.refresher.round
         remove_unused(self._folder, self.replay.frames)
 
     def _parts(self) -> dict[str, Any]:

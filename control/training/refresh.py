@@ -108,18 +108,16 @@ class Refresher:
         renewed, names = {}, camera_names(origin.frames, replay.policy_input.schema)
         seconds = min(_SHARE * 60 * (ae.minutes or math.inf), _SHARE_OF_REST * budget.seconds_left)
         for old in stale:
-            keys = [key for key, own in cameras.items() if own is old]
+            keys = [key for key, each in cameras.items() if each is old]
             # Half from the latest stage, and half from all that the replay holds.
             halves = (spread_over(rows, NEW_FRAMES // 2 // len(keys)) for rows in (recent, replay.rows_with_frames()))
             frames = replay.frames.read(rows := np.union1d(*halves))
             rows = spread_over(np.arange(len(origin.frames)), min(_KNOWN // len(keys), len(rows)))
-            known = torch.cat(
-                [FrameLoader(origin.frames, names[key], old.prepare, 0).shrunk(rows).cpu() for key in keys]
-            )
+            loaders = (FrameLoader(origin.frames, names[key], old.prepare, 0) for key in keys)
+            known = torch.cat([loader.shrunk(rows).cpu() for loader in loaders])
+            own = torch.cat([frames[key] for key in keys])
             share = Budget(ae.steps and math.ceil(_SHARE * ae.steps), seconds / len(stale))
-            new, gain = refresh(
-                old, known, torch.cat([frames[key] for key in keys]), ae, share, self._seed + self.round
-            )
+            new, gain = refresh(old, known, own, ae, share, self._seed + self.round)
             if gain > 0:
                 renewed[old] = new
             elif not stop_requested():

@@ -171,3 +171,13 @@ def test_each_kind_of_camera_and_learner_is_refreshed(tmp_path, env, algo, adopt
     assert run.rounds == 2 and np.isfinite(run.mean_return)
     assert not torch.equal(*map(torch.from_numpy, changed[0]))
     assert_rows_match_frames(run.agent)
+
+
+def test_a_crash_before_a_new_rounds_checkpoint_leaves_the_old_rounds_encoder(tmp_path, adopted, monkeypatch):
+    # Nothing has chosen a policy, so each checkpoint keeps the latest.
+    monkeypatch.setattr(loop.Best, "admits", lambda *_: False)
+    at_call(monkeypatch, Replay, "state_dict", 2, crash)
+    with pytest.raises(MemoryError):
+        control.run(ENV, tmp_path, steps=500, settings=QUICK | SAC | {"run.ae_steps": 8, "agent.evaluations": 2})
+    assert (tmp_path / "agent" / "encoder-2.safetensors").exists()
+    assert_rows_match_frames(tmp_path / "agent")
