@@ -52,7 +52,10 @@ class Policy(nn.Module):
             cell = keep.sigmoid() * cell + admit.sigmoid() * news.tanh()
             inputs = show.sigmoid() * cell.tanh()
             memory = torch.cat([inputs, cell], 1)
-        return self._choose(inputs), memory
+        outputs = self._outputs(inputs)
+        if self.head == "argmax":
+            return torch.stack([scores.argmax(1) for scores in outputs.split(self._classes, 1)], 1), memory
+        return outputs.tanh() if self.head == "tanh" else outputs.clamp(-1, 1), memory
 
     def _outputs(self, inputs: Tensor) -> Tensor:
         activate = torch.relu if self.activation == "relu" else torch.tanh
@@ -60,20 +63,17 @@ class Policy(nn.Module):
             inputs = activate(F.linear(inputs, weight, bias))
         return F.linear(inputs, *self.layers[-1])
 
-    def _choose(self, inputs: Tensor) -> Tensor:
-        outputs = self._outputs(inputs)
-        if self.head == "argmax":
-            return torch.stack([scores.argmax(1) for scores in outputs.split(self._classes, 1)], 1)
-        return outputs.tanh() if self.head == "tanh" else outputs.clamp(-1, 1)
-
     def margin(self, inputs: Tensor, memory: Tensor) -> float:
         """The narrowest lead of a chosen class, as a share of the scores' size. `memory` is what `forward` gave."""
         outputs = self._outputs(memory[:, : self._hidden] if self.lstm else inputs)
         best = [scores.topk(2).values for scores in outputs.split(self._classes, 1) if scores.shape[1] > 1]
         return float(-torch.cat(best).diff().max() / outputs.abs().max().clamp(min=1))
 
+    def weights(self) -> list[Tensor]:
+        return [tensor for layer in (*self.layers, self.lstm or ()) for tensor in layer]
+
     def is_finite(self) -> bool:
-        return all(bool(tensor.isfinite().all()) for layer in (*self.layers, self.lstm or ()) for tensor in layer)
+        return all(bool(tensor.isfinite().all()) for tensor in self.weights())
 
 
 class _Joined(nn.Module):
@@ -97,17 +97,14 @@ class OnnxPolicy:
         self._policy = policy
         self._trace()
 
-    def _weights(self) -> list[Tensor]:
-        return [tensor for layer in (*self._policy.layers, self._policy.lstm or ()) for tensor in layer]
-
     def _stamp(self) -> list[tuple[int, int]]:
-        return [(id(tensor), 0 if tensor.is_inference() else tensor._version) for tensor in self._weights()]
+        return [(id(tensor), 0 if tensor.is_inference() else tensor._version) for tensor in self._policy.weights()]
 
     def _trace(self) -> None:
         width = self._policy.input_size + self._policy.initial_memory(1).numel()
         self._graph = onnx_graph(_Joined(self._policy), torch.zeros(1, width), "The policy")
         # Holding the tensors keeps their ids from being used again.
-        self._held, self._traced = self._weights(), self._stamp()
+        self._held, self._traced = self._policy.weights(), self._stamp()
 
     def __call__(self, inputs: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
         if self._stamp() != self._traced:

@@ -76,7 +76,7 @@ def _resumed(earlier: Mapping[str, Any], chosen: Mapping[str, Any]) -> dict[str,
     """A new budget, in steps or in minutes, replaces both of the old ones."""
     renewed = [name for name in ("agent", "ae") if {"steps", "minutes"} & chosen.get(name, {}).keys()]
     tree = _merge(earlier, {name: {"steps": None, "minutes": None} for name in renewed})
-    for table, name in (dropped.split(".") for dropped in _DROPPED.keys() - set(setting_names())):
+    for table, name in (dropped.split(".") for dropped in _DROPPED):
         tree[table] = {key: value for key, value in tree.get(table, {}).items() if key != name}
     return tree
 
