@@ -9,7 +9,7 @@ import secrets
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -104,7 +104,7 @@ def _writing(path: Path, new: bool) -> Iterator[tuple[h5py.File, _Disk]]:
             disk.check()
 
 
-class ShardWriter:
+class ShardWriter(AbstractContextManager["ShardWriter"]):
     """Writes up to `most` frames per camera, each (H, W, C), into a new file. Use it in a `with` block."""
 
     def __init__(self, path: Path, cameras: Mapping[str, FrameSpec], most: int) -> None:
@@ -150,9 +150,6 @@ class ShardWriter:
             cameras[key] = replace(cameras[key], low=low, high=high)
         return cameras
 
-    def __enter__(self) -> "ShardWriter":
-        return self
-
     def __exit__(self, *_: object) -> None:
         self._open.close()
 
@@ -184,7 +181,7 @@ def _columns(rows: Sequence[Row]) -> dict[str, NDArray[Any]]:
     return {name: column for name, column in columns.items() if column.size}
 
 
-class DatasetWriter:
+class DatasetWriter(AbstractContextManager["DatasetWriter"]):
     """Adds frames to a folder, which other writers may share. Use it in a `with` block.
 
     Episodes may be interleaved: number them as you like, and add each one's frames in order.
@@ -266,9 +263,6 @@ class DatasetWriter:
             if draft is not None and self._rows:
                 header = ShardHeader(self._recording, draft.finish(len(self._rows)), *self._source)
                 commit_draft(temporary_name(self._path), self._path, header, self._rows)
-
-    def __enter__(self) -> "DatasetWriter":
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.flush()

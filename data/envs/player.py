@@ -10,7 +10,6 @@ import gymnasium as gym
 import numpy as np
 from numpy.typing import NDArray
 
-from ..checks.declared import breaches
 from ..errors import Fault, FaultError, LatentpilotError
 from ..realtime.guard import Applied, Guard
 from ..realtime.limit import hands_off
@@ -18,7 +17,7 @@ from ..schema import ACHIEVED, DESIRED, INFO, RENDER, STATE, Observation, Schema
 from .actions import ActionMap, map_actions
 from .drawing import Drawing, render
 from .goal_reward import GoalReward, pack_info, unpack_info
-from .inputs import camera_note, infer_schema, state_schema
+from .inputs import breaches, camera_note, infer_schema, state_schema
 from .make import time_limit
 from .recipe import Recipe
 

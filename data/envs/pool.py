@@ -8,7 +8,7 @@ import shutil
 import tempfile
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from multiprocessing.connection import wait
 from typing import Any, Literal
 
@@ -49,7 +49,7 @@ def forwarded(error: str | Fault) -> LatentpilotError:
     return FaultError(error) if isinstance(error, Fault) else LatentpilotError(error)
 
 
-class EnvPool:
+class EnvPool(AbstractContextManager["EnvPool"]):
     """Copies of one env. Send a worker `reset` or `step`, do other work, then `receive` its reply.
 
     The frames in a reply are shared memory, valid until that worker's next command. Use it in a `with` block.
@@ -266,9 +266,6 @@ class EnvPool:
             with suppress(KeyboardInterrupt):
                 self._workers[0].join(deadline - time.monotonic())
                 return
-
-    def __enter__(self) -> "EnvPool":
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()

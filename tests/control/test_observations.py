@@ -23,10 +23,9 @@ from latentpilot.control.agent.agent import Interface
 from latentpilot.control.agent.policy import Policy
 from latentpilot.control.agent.policy_input import Numbers, standardised
 from latentpilot.data import Dataset, DatasetWriter, FlatKeys, LatentpilotError, Recipe, make_env
-from latentpilot.data.checks.declared import breaches
 from latentpilot.data.envs.actions import map_actions
 from latentpilot.data.envs.examples.cameras import TwoCameraReach
-from latentpilot.data.envs.inputs import camera_note, infer_schema
+from latentpilot.data.envs.inputs import breaches, camera_note, infer_schema
 from latentpilot.data.envs.player import Player
 from latentpilot.data.schema import Schema, Sensor, leaves
 
