@@ -170,7 +170,8 @@ def _find_spec(name: str, source: str) -> EnvSpec:
 def _arguments(creator: Callable[..., Any] | None, recipe: Recipe) -> dict[str, Any]:
     """Ask for `rgb_array` wherever it can be given, as the env is made before its observation is known."""
     parameters = inspect.signature(creator).parameters if creator else {}
-    metadata = getattr(creator, "metadata", {})
+    # On a Wrapper's class it is a property.
+    metadata = declared if isinstance(declared := getattr(creator, "metadata", None), dict) else {}
     # An env with the old gym's "render.modes" is told the mode when it renders, not when it is built.
     modes = [] if "render.modes" in metadata else metadata.get("render_modes")
     open_ended = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())

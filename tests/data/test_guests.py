@@ -115,6 +115,18 @@ def test_a_relative_import_points_to_the_packages_name(tmp_path):
         make_env(Recipe(f"{tmp_path}/robot/arm.py:Arm"))
 
 
+def test_a_wrappers_class_is_an_env(tmp_path):
+    (tmp_path / "task.py").write_text("""
+import gymnasium
+from latentpilot.data.envs.examples import Reach
+
+class Small(gymnasium.Wrapper):
+    def __init__(self):
+        super().__init__(Reach(size=16))
+""")
+    assert make_env(Recipe(f"{tmp_path}/task.py:Small")).reset()[0].shape == (16, 16, 3)
+
+
 def test_building_an_env_leaves_the_callers_process_as_it_was(tmp_path, monkeypatch):
     for name in ("DISPLAY", "MUJOCO_GL", "XDG_RUNTIME_DIR"):
         monkeypatch.delenv(name, raising=False)
