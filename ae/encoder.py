@@ -15,10 +15,9 @@ from ..data.system.stored import Positive, Record
 from .drift import Drift
 from .models import Architecture, Autoencoder
 from .outside.donkey import DonkeyArchitecture, DonkeyAutoencoder
-from .outside.frames import plain_spec
 from .outside.module import ModuleArchitecture, ModuleNetwork
 from .outside.sb3 import NatureCnn, Sb3Architecture
-from .preprocess import Prepare, as_tensor
+from .preprocess import Prepare, as_tensor, plain_spec
 
 _BATCH = 128
 # A large network's attention maps take tens of megabytes for each frame.

@@ -7,10 +7,12 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
-from numpy.typing import NDArray
+from msgspec.structs import replace
+from numpy.typing import DTypeLike, NDArray
 from torch import Tensor, nn
 
-from ..data.spec import FrameSpec
+from ..data.errors import LatentpilotError
+from ..data.spec import FrameSpec, Layout, infer_spec
 
 # On the 0..1 scale, halfway between missing depth and the nearest reading.
 _NO_READING = 0.045
@@ -27,8 +29,23 @@ def as_tensor(array: NDArray[Any]) -> Tensor:
     return torch.from_numpy(array if shareable else array.copy())
 
 
+def plain_spec(shape: tuple[int, ...], layout: Layout | None, dtype: DTypeLike) -> FrameSpec:
+    """Frames that reach the network whole: uint8 divided by 255, and any other dtype as it is."""
+    spec = infer_spec(shape, dtype, layout)
+    if spec is None:
+        raise LatentpilotError(f"An array of shape {shape} is not an image, so it cannot be one frame.")
+    channels = spec.hwc[2]
+    if np.dtype(dtype) == np.uint8:
+        return spec
+    return replace(spec, kinds=("other",) * channels, low=(0.0,) * channels, high=(1.0,) * channels)
+
+
 def _library(array: Any) -> Any:
     return torch if isinstance(array, Tensor) else np
+
+
+def _float32(array: Any) -> Any:
+    return array.float() if isinstance(array, Tensor) else array.astype(np.float32, copy=False)
 
 
 def _patches(mask: Any) -> Any:
@@ -69,10 +86,10 @@ class Prepare(nn.Module):
         """(n, H, W, C) on the CPU to (n, C, h, w): bytes in 0..255 if uint8 is enough, and otherwise 0..1."""
         images = (frames[self._window] if self._window else frames).permute(0, 3, 1, 2)
         if not self._bytes or self._narrow:
-            # NumPy is twice as fast on the few frames of one step, but only torch can be exported.
-            exporting = torch.jit.is_tracing() or torch.compiler.is_compiling()  # pyright: ignore[reportPrivateImportUsage]
+            # NumPy is twice as fast on the few frames of one step, but only torch can be exported or differentiated.
+            traced = images.requires_grad or torch.jit.is_tracing() or torch.compiler.is_compiling()  # pyright: ignore[reportPrivateImportUsage]
             with np.errstate(all="ignore"):
-                images, read = map(torch.as_tensor, self._readings(images if exporting else images.numpy()))
+                images, read = map(torch.as_tensor, self._readings(images if traced else images.numpy()))
             if self._bytes:
                 images = (255 * images.clamp(0, 1)).round().byte()
             elif self._resized and self._has_depth:
@@ -84,14 +101,14 @@ class Prepare(nn.Module):
     def _readings(self, raw: Any) -> tuple[Any, Any]:
         """An array or a tensor on the 0..1 scale with 0 in its holes, and which of its pixels are not holes."""
         xp = _library(raw)
-        values = xp.asarray((raw - xp.asarray(self._low)) / xp.asarray(self._span), dtype=xp.float32)
+        values = _float32((raw - xp.asarray(self._low)) / xp.asarray(self._span))
         if self.spec.bounded:
             inside = values.clip(0, 1)
             beyond = (values - inside).clip(-1e9, 1e9)
             values = inside + beyond / (1 + abs(beyond))
         read = xp.isfinite(values)
         if self._has_depth:
-            raw, is_depth = xp.asarray(raw, dtype=xp.float32), xp.asarray(self._is_depth)
+            raw, is_depth = _float32(raw), xp.asarray(self._is_depth)
             far = is_depth & (raw >= self.spec.no_reading)
             missing = far | (is_depth & (raw <= 0))
             if not self.spec.holes:

@@ -1,7 +1,7 @@
 """The encoder file: named encoders in one safetensors file."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -123,46 +123,46 @@ def _tensors(encoder: Encoder) -> dict[str, Tensor]:
 
 
 def _network(info: EncoderInfo, tensors: Mapping[str, Tensor], key: str, path: Path) -> Autoencoder | OutsideNetwork:
-    architecture, statistics = info.architecture, info.statistics
-    mismatch = LatentpilotError(f"{path} is damaged: its weights do not match its header.")
-    check_frame_size(str(path), info.spec.hwc, info.spec.dtype)
-    if {len(statistics.mean), len(statistics.std)} != {architecture.latent_dim}:
-        raise mismatch
+    spec, architecture, statistics = info.spec, info.architecture, info.statistics
+    check_frame_size(str(path), spec.hwc, spec.dtype)
+    if {len(spec.kinds), len(spec.low), len(spec.high)} != {spec.hwc[2]}:
+        raise ValueError("another number of channels")
+    if {len(statistics.mean), len(statistics.std), len(statistics.motion)} != {architecture.latent_dim}:
+        raise ValueError("another number of latents")
     if isinstance(architecture, Sb3Architecture):
-        return filled(partial(NatureCnn, architecture, info.spec), tensors, f"{key}/", path)
+        return filled(partial(NatureCnn, architecture, spec), tensors, f"{key}/", path)
     if isinstance(architecture, DonkeyArchitecture):
         return filled(partial(DonkeyAutoencoder, architecture), tensors, f"{key}/", path)
-    try:
-        if isinstance(architecture, ModuleArchitecture):
-            return ModuleNetwork(architecture, OnnxGraph(tensors[f"{key}/{_GRAPH}"].numpy().tobytes(), str(path)))
-        # These bound the network's size, so a header cannot ask for more memory than its file takes. Building on
-        # torch's meta device would show the same, but imports for seconds.
-        background, inner, expand = (tensors[f"{key}/{name}"] for name in _LARGEST)
-        width = architecture.width * (1 if architecture.keypoints else 2)
-        if (background.shape[1:], inner.shape[:2]) != (info.spec.seen, (width, width)) or (
-            256 * expand.numel() < width * background[0].numel() * architecture.latent_dim
-        ):
-            raise mismatch
-        # Building a network draws its first weights, which must not disturb the caller's random numbers.
-        with torch.random.fork_rng([]):
-            model = Autoencoder(architecture, info.spec.hwc[2], info.spec.seen)
-        model.load_state_dict({name: tensors[f"{key}/{name}"] for name in model.state_dict()})
-    except (KeyError, IndexError, RuntimeError) as error:
-        raise mismatch from error
+    if isinstance(architecture, ModuleArchitecture):
+        return ModuleNetwork(architecture, OnnxGraph(tensors[f"{key}/{_GRAPH}"].numpy().tobytes(), str(path)))
+    # These bound the network's size, so a header cannot ask for more memory than its file takes. Building on
+    # torch's meta device would show the same, but imports for seconds.
+    background, inner, expand = (tensors[f"{key}/{name}"] for name in _LARGEST)
+    width = architecture.width * (1 if architecture.keypoints else 2)
+    if (background.shape[1:], inner.shape[:2]) != (spec.seen, (width, width)) or (
+        256 * expand.numel() < width * background[0].numel() * architecture.latent_dim
+    ):
+        raise ValueError("another size")
+    # Building a network draws its first weights, which must not disturb the caller's random numbers.
+    with torch.random.fork_rng([]):
+        model = Autoencoder(architecture, spec.hwc[2], spec.seen)
+    model.load_state_dict({name: tensors[f"{key}/{name}"] for name in model.state_dict()})
     return model
+
+
+def _read_encoders(path: Path) -> Iterator[tuple[str, Encoder]]:
+    tensors, header = read_tensors(path, "encoder", _Header)
+    for key, info in header.encoders.items():
+        try:
+            network = _network(info, tensors, key, path)
+        except (LookupError, RuntimeError, TypeError, ValueError) as error:
+            raise LatentpilotError(f"{path} is damaged: its weights do not match its header.") from error
+        yield key, Encoder(info, network, str(path), Drift.stored(info.spec, tensors, key, path))
 
 
 def load_encoders(path: PathLike, device: str | torch.device = "cpu") -> dict[str, Encoder]:
     """Every encoder, by camera, in one of our files, an SB3 .zip, an aae-train-donkeycar .pkl, or "hf:MODEL"."""
-    if (encoders := load_outside(os.fspath(path))) is None:
-        path = Path(path)
-        tensors, header = read_tensors(path, "encoder", _Header)
-        encoders = {
-            key: Encoder(
-                info, _network(info, tensors, key, path), str(path), Drift.stored(info.spec, tensors, key, path)
-            )
-            for key, info in header.encoders.items()
-        }
+    encoders = load_outside(os.fspath(path)) or dict(_read_encoders(Path(path)))
     return {key: encoder.to(pick_device(device)) for key, encoder in encoders.items()}
 
 

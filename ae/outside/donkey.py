@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ...data.errors import LatentpilotError
 from ...data.spec import FrameSpec
 from ...data.system.stored import Count, Record
-from .frames import plain_spec
+from ..preprocess import plain_spec
 from .weights import filled, read_weights
 
 _KIND = "an aae-train-donkeycar autoencoder"

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from ...data.errors import LatentpilotError, import_extra
 from ...data.spec import FrameSpec
-from .frames import Photo, plain_spec
-from .module import ModuleNetwork, adopt
+from ..preprocess import plain_spec
+from .module import ModuleNetwork, Photo, adopt
 
 PREFIX = "hf:"
 # From this size up, a processor with a `crop_pct` squeezes the whole image instead of cropping it.

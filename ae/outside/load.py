@@ -13,8 +13,8 @@ from ...data.schema import IMAGE
 from ...data.spec import FrameSpec, Layout
 from ..device import pick_device
 from ..encoder import Encoder, EncoderInfo, OutsideNetwork, Statistics
+from ..preprocess import plain_spec
 from .donkey import read_donkey
-from .frames import plain_spec
 from .hugging_face import PREFIX, read_hugging_face
 from .module import adopt
 from .sb3 import NatureCnn, read_sb3

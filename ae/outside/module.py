@@ -1,15 +1,58 @@
 """Any torch module as an encoder's network. It is stored as an ONNX graph, since its code cannot be."""
 
 import copy
+from functools import lru_cache
+from typing import Annotated
 
+import msgspec
+import numpy as np
 import torch
+from numpy.typing import NDArray
+from PIL import Image
 from torch import Tensor, nn
 
 from ...data.errors import LatentpilotError
 from ...data.spec import FrameSpec
-from ...data.system.stored import Count, Record
-from .frames import Photo
+from ...data.system.stored import Count, Positive, Record
 from .onnx_graph import OnnxGraph, export_graph
+
+Side = Annotated[int, msgspec.Meta(ge=1, le=4096)]
+
+
+class Photo(Record, frozen=True):
+    """What a network that learned from photographs takes: resized by Pillow, cut to the centre, and normalised."""
+
+    # Height and width, or the shorter side alone. As a union of a pair and a bounded int, it would crash msgspec 0.23.
+    resize: Annotated[tuple[Side, ...], msgspec.Meta(min_length=1, max_length=2)]
+    # Pillow's number for the filter.
+    resample: Annotated[int, msgspec.Meta(ge=0, le=5)]
+    crop: tuple[Side, Side]
+    mean: tuple[float, float, float]
+    std: tuple[Positive, Positive, Positive]
+
+    def apply(self, images: Tensor) -> Tensor:
+        """Grey or RGB images (n, C, h, w) in 0..1, of any size, to the model's input (n, 3, *crop)."""
+        sides = int(images.shape[2]), int(images.shape[3])
+        resized = self.resize if len(self.resize) == 2 else [int(self.resize[0] * side / min(sides)) for side in sides]
+        down, across = (
+            images.new_tensor(_weights(*sizes, self.resample)) for sizes in zip(sides, resized, self.crop, strict=True)
+        )
+        # Pillow resizes the rows, then the columns, and keeps whole levels after each.
+        levels = _levels(down @ _levels(_levels(images * 255) @ across.T))
+        mean, std = (images.new_tensor(values).view(3, 1, 1) for values in (self.mean, self.std))
+        return (levels / 255 - mean) / std
+
+
+def _levels(values: Tensor) -> Tensor:
+    return torch.floor(values + 0.5).clamp(0, 255)
+
+
+@lru_cache(maxsize=16)
+def _weights(before: int, after: int, kept: int, resample: int) -> NDArray[np.float32]:
+    """Pillow's resize along one axis as a matrix (kept, before). Unlike Pillow, a product runs on a GPU and exports."""
+    matrix = np.asarray(Image.fromarray(np.eye(before, dtype=np.float32)).resize((before, after), resample))
+    first = (after - kept) // 2
+    return matrix[first : first + kept]
 
 
 class ModuleArchitecture(Record, frozen=True, tag="module"):

@@ -15,7 +15,7 @@ from ...data.errors import LatentpilotError
 from ...data.schema import IMAGE
 from ...data.spec import FrameSpec
 from ...data.system.stored import Count, Record
-from .frames import plain_spec
+from ..preprocess import plain_spec
 from .weights import filled, read_weights
 
 _KIND = "a Stable-Baselines3 model"

@@ -13,7 +13,7 @@ from ...data.spec import FrameSpec
 from ..drift import Drift, Sketch
 from ..encoder import Encoder, Statistics, batches
 from ..models import Autoencoder
-from .loader import FrameLoader, Images, Indices
+from .loader import FrameLoader, Images, Indices, TrainValSplit
 from .objectives import foreground, in_front
 
 _SAMPLE = 512
@@ -89,10 +89,9 @@ def psnr(model: Autoencoder, loader: Images, indices: Indices, instead: Tensor |
 
 
 @torch.no_grad()
-def measure(
-    model: Autoencoder, scene: Scene, loader: Images, episode: Indices, train: Indices, held: Indices
-) -> Statistics:
-    now = spread_over(train, _SAMPLE)
+def measure(model: Autoencoder, scene: Scene, split: TrainValSplit) -> Statistics:
+    loader, episode = split.images, split.episode
+    now, held = spread_over(split.moving, _SAMPLE), spread_over(split.held, _SAMPLE)
     following = np.minimum(now + 1, len(episode) - 1)
     latents, later = (
         torch.cat([model.encode(loader[b]).latent for b in batches(at, _BATCH)]).cpu() for at in (now, following)
@@ -105,7 +104,6 @@ def measure(
     moves = ((later - latents) / std)[torch.from_numpy(episode[now] == episode[following])]
     motion = moves.square().mean(0).sqrt().nan_to_num(1.0)
     motion = motion.clamp(min=max(0.01, 0.5 * float(motion.median())))
-    held = spread_over(held, _SAMPLE)
     return Statistics(
         *(tuple(values.tolist()) for values in (latents.mean(0), std, motion)),
         fixed_camera=scene.fixed_camera,

@@ -162,7 +162,7 @@ class Trainer:
 
     def finish(self) -> Encoder:
         model, split = copy.deepcopy(self._model), self._split
-        statistics = measure(model, self._scene, split.images, split.episode, split.moving, split.held)
+        statistics = measure(model, self._scene, split)
         statistics = replace(statistics, ignores_light=self._settings.corruption > 0)
         if self._anchor:
             old = self._anchor.info.statistics

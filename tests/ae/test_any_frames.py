@@ -242,3 +242,4 @@ def test_an_exported_graph_prepares_frames_that_it_was_not_traced_on(dtype, chan
     expected, prepare.resize = prepare(frames), PortableResize(spec)
     model = trace(prepare, (torch.zeros_like(frames),), "It failed", input_names=[INPUT], output_names=[OUTPUT])
     torch.testing.assert_close(OnnxGraph(model.SerializeToString(), "It")(frames), expected)
+    assert prepare(frames.requires_grad_()).requires_grad

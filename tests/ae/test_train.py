@@ -1,3 +1,4 @@
+import json
 import shutil
 
 import numpy as np
@@ -6,7 +7,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
-from safetensors.torch import save_file
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
 
 from latentpilot import control
 from latentpilot.ae import AeSettings, load_encoder, train_encoder
@@ -130,6 +132,19 @@ def test_fine_tuning_starts_from_the_given_encoder(tmp_path, reach_run):
 def test_fine_tuning_refuses_another_shape(tmp_path, reach_run):
     with pytest.raises(LatentpilotError, match="latent_dim"):
         control.train_ae(reach_run.dataset, tmp_path / "e", start=reach_run.encoder, settings={"ae.latent_dim": 20})
+
+
+def test_a_header_that_contradicts_itself_is_refused(tmp_path):
+    path = train_encoder(
+        dataset_of(tmp_path / "frames", fresh_scenes(4)[0]), tmp_path / "e", AeSettings(steps=1)
+    ).encoder
+    for change in ({"low": []}, {"kinds": ["colour"]}, {"shape": [32, 32]}, {"dtype": "banana"}):
+        with safe_open(path, "pt") as file:
+            header = json.loads(file.metadata()["latentpilot"])
+        header["encoders"]["image"]["spec"] |= change
+        save_file(load_file(path), tmp_path / "changed", {"latentpilot": json.dumps(header)})
+        with pytest.raises(LatentpilotError, match="damaged"):
+            load_encoder(tmp_path / "changed")
 
 
 def test_files_that_are_no_encoder_are_refused(tmp_path, reach_run):
