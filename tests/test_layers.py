@@ -36,5 +36,5 @@ def test_there_is_no_circle_of_imports():
         for layer in LAYERS
         for path in (ROOT / layer).rglob("*.py")
     }
-    assert ROOT / "cli/output.py" in graph[ROOT / "cli/train.py"]
+    assert ROOT / "cli/output.py" in graph[ROOT / "cli/commands.py"]
     TopologicalSorter(graph).prepare()
