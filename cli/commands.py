@@ -64,6 +64,10 @@ def run(env: o.Env, *, settings: Settings, minutes: float | None = None, **optio
 def collect(env: o.Env, *, settings: Settings, **options: Any) -> Report:
     """Record an env's frames into a dataset."""
     settings.keep_to("env", "collect")
+    if "teleop" in options:
+        settings.add("--teleop", "env.realtime", True)
+    if options.get("device", "cpu") != "cpu" and "agent" not in options:
+        raise LatentpilotError("--device would have no effect, as only an --agent computes. Leave it out.")
     result = control.collect(env, settings=settings, **options)
     lines = [f"Recorded {result.frames:,} frames in {result.episodes:,} episodes."]
     return Report(result, lines, _train_ae_line(result.dataset))
@@ -101,6 +105,7 @@ def train_ae(
 ) -> Report | None:
     """Train a denoising autoencoder on recorded frames. One minute unless told otherwise."""
     options["settings"].keep_to("ae")
+    options["settings"].refuse("this command plays no env", "workers", "checks")
     result = control.train_ae(datasets, minutes=minutes_left(minutes), **options)
     if result.rank:
         return None

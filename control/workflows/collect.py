@@ -49,7 +49,8 @@ def collect(
         raise LatentpilotError("--append adds to a dataset, and --force replaces it. Give one of them.")
     if encoder is not None and not teleop:
         raise LatentpilotError("collect takes an --encoder only to show its reconstruction with --teleop.")
-    settings = {**(settings or {}), "env.realtime": True} if teleop else settings
+    if teleop and not (settings or {}).get("env.realtime"):
+        settings = {**(settings or {}), "env.realtime": True}
     flags, player = {"frames": frames}, None
     # A recording that was killed before its first shard left nothing to append to.
     append = append and is_dataset(out)

@@ -73,6 +73,8 @@ def test_no_option_takes_a_second_value_in_place_of_its_first(name):
         ("sweep E --encoder e --latent-dim 8", ["--latent-dim", "--encoder"]),
         ("run E --hz 5 --workers 2", ["--workers", "real env"]),
         ("collect E --teleop --workers 2", ["--workers", "real env"]),
+        ("collect E --device cuda", ["--device", "--agent"]),
+        ("train-ae D --set workers=2", ["--set workers"]),
         ("collect E --set sac.gamma=0.9", ["--set sac.gamma"]),
         ("train-ae D --set env.repeat=4", ["--set env.repeat"]),
         ("evaluate A --set agent.history=1", ["--set agent.history"]),
