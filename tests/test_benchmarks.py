@@ -15,7 +15,7 @@ if "EDIT" in os.environ:
     print("# edited", file=open(os.environ["EDIT"], "a"))
 print("HOLDS it")
 """
-OTHERS = "carracing pendulum realtime transfer cartpole demos probe reacher goal arm depth channel"
+OTHERS = "carracing pendulum realtime transfer cartpole demos probe reacher goal arm depth channel units"
 
 
 @pytest.fixture

@@ -79,7 +79,7 @@ def test_the_encoder_is_refreshed_between_a_real_envs_episodes(tmp_path):
 def test_other_endings_of_a_run_leave_the_env_at_rest(interrupted, tmp_path, ending, algo):
     robot, out = Robot(tmp_path), tmp_path / "run"
     words = ["--out", out, "--encoder", interrupted["result"]["encoder"], "--algo", algo]
-    with robot.command("run", *words, *LEARNING) as process:
+    with robot.command("run", *words, *(str(word).replace("sac.", f"{algo}.") for word in LEARNING)) as process:
         start_learning(robot, out)
         process.terminate() if ending == "SIGTERM" else (tmp_path / "raise").touch()
         output, errors = process.communicate(timeout=PATIENCE)
