@@ -45,7 +45,6 @@ def weights(trainer):
         ("sac", BOX, {"layer_norm": False, "n_steps": 1, "gamma": 0.9, "target_entropy": -0.5, "tau": 0.3}),
         ("sac", BOX, {"hidden": [], "initial_entropy_weight": 1}),
         ("sac", BOX, {"hidden": [20, 12, 28]}),
-        ("sac", BOX, {"hidden": [256, 256], "batch_size": 256, "learning_rate": 1e-4}),
         ("td3", BOX, {"tau": 0.2}),
         ("td3", BOX, {"layer_norm": False}),
         ("ddpg", BOX, {}),
@@ -92,6 +91,16 @@ def test_a_cuda_graph_equals_eager_calls(algo, monkeypatch):
     eager = learn()
     assert graphed.learner._graphed_update._graphs and not eager.learner._graphed_update._graphs
     torch.testing.assert_close(weights(graphed), weights(eager), rtol=0, atol=0)
+
+
+def test_gradients_in_bfloat16_are_close_to_the_exact_ones(monkeypatch):
+    def gradients(threshold):
+        monkeypatch.setattr("latentpilot.control.learners.fast.mlp._BFLOAT16_FROM", threshold)
+        model = ToyTrainer(Echo, "sac", hidden=[64, 64], batch_size=256, learning_rate=1e-9).learn(8).learner.model
+        return [torch.cat([each.grad.ravel() for each in part.parameters()]) for part in (model.actor, model.critic)]
+
+    for exact, rounded in zip(gradients(np.inf), gradients(256 * 64 * 64), strict=True):
+        assert 0 < (rounded - exact).norm() < 0.05 * exact.norm()
 
 
 def test_a_clamped_log_std_gets_no_gradient():

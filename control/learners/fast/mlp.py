@@ -16,13 +16,10 @@ _CUDA_PIECES = 32
 # One layer's module from each member. With fewer members than modules, Linear outputs lie side by side.
 Stage = Sequence[Any]
 _aten = torch.ops.aten
-# MKL, behind torch's matrix products, leaves AMD's AVX-512 unused. From this many multiplications on, oneDNN makes up
-# for its slower calls there, and is up to twice as fast. Intel's CPUs with AVX-512 all lack SSE4a.
-_CPU = getattr(torch.cpu, "get_capabilities", dict)()
-_ONEDNN_FROM = (
-    1 << 22 if _CPU.get("avx512_f") and _CPU.get("sse4a") and torch.backends.mkldnn.is_available() else math.inf
-)
 _CACHE_LINE = 16  # in float32 elements
+# A CPU with bfloat16 instructions does a product of this many multiplications in half the time with them, conversions
+# included. Only wide hidden layers come to that: inputs, outputs, weights and Adam keep all their digits.
+_BFLOAT16_FROM = 1 << 24 if getattr(torch.cpu, "get_capabilities", dict)().get("avx512_bf16") else math.inf
 
 
 class FlatParameters:
@@ -123,32 +120,38 @@ def _first(saved: Tensor, rows: int) -> Tensor:
     return saved if saved.shape[1] == rows else saved[:, :rows]
 
 
-def _product(left: Tensor, right: Tensor, out: Tensor, bias: Tensor | None = None) -> Tensor:
+def _exact(left: Tensor, right: Tensor, out: Tensor, bias: Tensor | None = None) -> Tensor:
     """`left @ right + bias`, for each member."""
-    count, rows, columns = out.shape
-    if rows * columns * right.shape[1] < _ONEDNN_FROM or not out.is_cpu:
-        return torch.bmm(left, right, out=out) if bias is None else torch.baddbmm(bias, left, right, out=out)
-    members = zip(left, right.mT, [None] * count if bias is None else bias[:, 0], strict=True)
-    return torch.stack([torch.ops.mkldnn._linear_pointwise(*each, "none", [], "") for each in members], out=out)
+    return torch.bmm(left, right, out=out) if bias is None else torch.baddbmm(bias, left, right, out=out)
+
+
+def _product(left: Tensor, right: Tensor, out: Tensor, bias: Tensor | None = None) -> Tensor:
+    """The same, in bfloat16 where that pays."""
+    if left.shape[1] * left.shape[2] * right.shape[2] < _BFLOAT16_FROM or not out.is_cpu:
+        return _exact(left, right, out, bias)
+    out.copy_(torch.bmm(left.bfloat16(), right.bfloat16()))
+    return out if bias is None else out.add_(bias)
 
 
 class _Linear:
-    def __init__(self, stage: Stage, flat: FlatParameters, members: int) -> None:
+    def __init__(self, stage: Stage, flat: FlatParameters, members: int, entry: bool = False) -> None:
         width = stage[0].in_features
         self.weight, self._weight_grad = flat.stacked([module.weight for module in stage], members, -1, width)
         self._bias, self._bias_grad = flat.stacked([module.bias for module in stage], members, 1, -1)
         self._transposed = self.weight.mT
         self._output = _scratch(self.weight, self.weight.shape[1])
         self._input_grad = _scratch(self.weight, width)
+        # A layer that reads the input never rounds it, however wide that is.
+        self._multiply = _exact if entry else _product
         # With one output the product is an outer one, which broadcasting does in a third of the time.
         self._product = torch.mul if self.weight.shape[1] == 1 else _product
 
     def forward(self, x: Tensor) -> Tensor:
         self._x = x
-        return _product(x, self._transposed, self._output(x.shape[1]), self._bias)
+        return self._multiply(x, self._transposed, self._output(x.shape[1]), self._bias)
 
     def weight_grads(self, grad: Tensor) -> None:
-        _product(grad.mT, _first(self._x, grad.shape[1]), self._weight_grad)
+        self._multiply(grad.mT, _first(self._x, grad.shape[1]), self._weight_grad)
         torch.sum(grad, 1, keepdim=True, out=self._bias_grad)
 
     def backward(self, grad: Tensor, weights: bool) -> Tensor:
@@ -218,7 +221,7 @@ class Mlp:
 
     def __init__(self, layers: Sequence[Stage], flat: FlatParameters, members: int = 1) -> None:
         self.members, self.flat = members, flat
-        self._entry = _Linear(layers[0], flat, self.members)
+        self._entry = _Linear(layers[0], flat, self.members, entry=True)
         self._rest = [
             _WEIGHTED[kind](stage, flat, self.members) if (kind := type(stage[0])) in _WEIGHTED else ACTIVATIONS[kind]()
             for stage in layers[1:]
@@ -237,7 +240,7 @@ class Mlp:
 
     def input_grad(self, grad: Tensor, start: int) -> Tensor:
         """The gradient (rows, inputs - start) of the input's last columns. Parameters' gradients are left alone."""
-        return torch.bmm(self._descend(grad, weights=False), self._entry.weight[:, :, start:]).sum(0)
+        return torch.bmm(self._descend(grad, weights=False), self._entry.weight[:, :, start:].contiguous()).sum(0)
 
     def _descend(self, grad: Tensor, weights: bool) -> Tensor:
         for layer in reversed(self._rest):
