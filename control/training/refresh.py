@@ -103,8 +103,8 @@ class Refresher:
         stale = list(dict.fromkeys(cameras[key] for key in worse if limit == "always" or worse[key] > limit))
         if stale:
             most = max(worse.values())
-            how = f"{abs(most):.1f} dB {'worse' if most > 0 else 'better'}"
-            say(f"Refreshing the encoder, which rebuilds the agent's recent frames {how} than its training frames.")
+            why = f", which rebuilds the agent's recent frames {most:.1f} dB worse than its training frames"
+            say(f"Refreshing the encoder{why if most > 0.1 else ''}.")
         renewed, names = {}, camera_names(origin.frames, replay.policy_input.schema)
         seconds = min(_SHARE * 60 * (ae.minutes or math.inf), _SHARE_OF_REST * budget.seconds_left)
         for old in stale:
