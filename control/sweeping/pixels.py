@@ -120,7 +120,8 @@ class PixelAgent(EnvTrainer):
         shapes = [(each.spec.hwc[2], *each.spec.seen) for each in encoders.values()]
         cnn = {"features_extractor_class": _Cnn, "features_extractor_kwargs": {"shapes": shapes, "history": history}}
         check_room(pool, settings, algo, budget, folder, 2 * sum(map(math.prod, shapes)), keeps_frames=False)
-        replay = build_replay(pool, inputs, settings, algo, seed)
+        # A full replay of pixels is too large even to reserve. An episode has one row more than decisions.
+        replay = build_replay(pool, inputs, settings, algo, seed, 2 * budget.steps / pool.recipe.repeat)
         learner = build_learner(settings, algo, inputs.size, pool.actions, len(pool), seed, pick_device(device), cnn)
         schedule = EvalSchedule(budget, collector, settings.agent.evaluations)
         super().__init__(Evaluator(collector, schedule, settings.agent.eval_episodes, seed), replay, learner, folder)

@@ -58,8 +58,9 @@ def check_room(
 ) -> None:
     """Refuse a replay that would outgrow the memory or the disk. A row holds `seen_bytes` of each moment."""
     recipe, agent = pool.recipe, settings.agent
-    steps = min(budget.most_steps, recipe.hz * budget.seconds if recipe.realtime and recipe.hz else math.inf)
-    rows = math.ceil(min(capacity(settings, algo), steps / recipe.repeat))
+    # An env that repeats actions draws fewer frames, so it may make as many decisions as another does steps.
+    decisions = recipe.hz * budget.seconds if recipe.realtime and recipe.hz else budget.most_steps
+    rows = math.ceil(min(capacity(settings, algo), budget.steps / recipe.repeat, decisions))
     row = seen_bytes * agent.history + 4 * sum(sensor.size for sensor in pool.schema.sensors.values()) + _ROW_BYTES
     size, what = _COPIES * rows * (row + _INFO_BYTES * agent.her), f"A replay of {rows:,} decisions"
     smaller = (

@@ -1,6 +1,7 @@
 """From a borrowed pool and encoders to a trained agent."""
 
 import copy
+import math
 import time
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -73,7 +74,9 @@ class TrainedAgent:
     rounds: int = 1
 
 
-def build_replay(pool: EnvPool, inputs: PolicyInput, settings: Settings, algo: Algo, seed: int) -> Replay:
+def build_replay(
+    pool: EnvPool, inputs: PolicyInput, settings: Settings, algo: Algo, seed: int, most_rows: float = math.inf
+) -> Replay:
     section, agent, hindsight = replay_settings(settings, algo), settings.agent, None
     scale = section and section.reward_scale
     if agent.her:
@@ -81,7 +84,9 @@ def build_replay(pool: EnvPool, inputs: PolicyInput, settings: Settings, algo: A
         hindsight = Hindsight(inputs.goal_size, reward, agent.her_strategy, agent.her_share, vectors, gap=True)
         # The likeness of two pictures has no unit.
         scale = scale or (None if vectors else 1.0)
-    return Replay(capacity(settings, algo), len(pool), pool.actions.axes, inputs, scale, hindsight, seed)
+    return Replay(
+        int(min(capacity(settings, algo), most_rows)), len(pool), pool.actions.axes, inputs, scale, hindsight, seed
+    )
 
 
 def _prefill(

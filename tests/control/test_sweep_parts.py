@@ -51,6 +51,11 @@ def test_the_pixels_arm_takes_any_observation(tmp_path, env, algo):
     assert score(plan, Job(0, arm="pixels"), tmp_path).env_steps == 200
 
 
+def test_the_pixels_arm_reserves_no_more_replay_than_its_budget_can_fill(tmp_path):
+    settings = {"agent.algo": "sac", "agent.steps": 100, "sac.batch_size": 8, "sac.buffer_size": 10**9}
+    assert score(plan_for(REACH, settings), Job(0, arm="pixels"), tmp_path).env_steps == 100
+
+
 def test_runs_share_what_their_settings_allow_and_each_pays_for_it(tmp_path):
     plan = plan_for(REACH, {})
     runs = [score(plan, Job(0, changes), tmp_path) for changes in ({}, {"sac.gamma": 0.5}, {"ae.latent_dim": 6})]
