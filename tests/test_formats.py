@@ -35,8 +35,10 @@ def test_a_sample_opens_whole(sample, tmp_path):
     np.testing.assert_allclose(encoder.decode(expected["latents"]).astype(int), expected["images"], atol=1)
     agent = control.load_agent(sample / "agent")
     np.testing.assert_allclose([agent.act(frame) for frame in frames], expected["actions"], atol=1e-4)
-    resumed = control.run("latentpilot/Reach-v0", shutil.copytree(sample, tmp_path / "run"), steps=300, resume=True)
-    assert 290 < resumed.env_steps <= 300
+    # Many ways of copying leave hidden files out.
+    for name, lost in (("whole", ()), ("visible", [".*"])):
+        copy = shutil.copytree(sample, tmp_path / name, ignore=shutil.ignore_patterns(*lost))
+        assert 290 < control.run("latentpilot/Reach-v0", copy, steps=300, resume=True).env_steps <= 300
 
 
 def test_the_manual_is_enough_to_read_them(tmp_path, monkeypatch):

@@ -46,7 +46,7 @@ _MARKS = {
     **dict.fromkeys((PROGRESS, EVENTS), b"time/env_steps"),
     MODEL: b"_stable_baselines3_version",
     CURVE: b"Matplotlib",
-    DEMOS: WRITER.encode(),
+    **dict.fromkeys((FRAMES, DEMOS), WRITER.encode()),
 }
 AGENT_FILES = Contents(
     (POLICY, CHECKPOINT), (HEADER, ENCODER, _LATER_ROUNDS, MODEL, CURVE, PROGRESS, FRAMES, DEMOS), marked(_MARKS)

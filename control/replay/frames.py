@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ...data.errors import LatentpilotError
-from ...data.system.files import claim, discard
+from ...data.system.files import WRITER, claim, discard
 
 FRAMES = "frames-*.bin"
 _FILE_BYTES = 64 << 20
@@ -75,8 +75,8 @@ class FrameBuffer:
             held = sum(each[-1] for each in self._offsets.values())
             if first + len(offsets) - 1 <= needed_from or held > self._closed_bytes:
                 del self._offsets[first]
-        claim(self._path(self.count)).write_bytes(b"")
-        self._open, self._offsets[self.count] = self.count, array("q", [0])
+        start = claim(self._path(self.count)).write_bytes(WRITER.encode())
+        self._open, self._offsets[self.count] = self.count, array("q", [start])
 
     def flush(self) -> None:
         if self._open is None or not self._unwritten:
