@@ -20,6 +20,7 @@ _CACHE_LINE = 16  # in float32 elements
 # A CPU with bfloat16 instructions does a product of this many multiplications in half the time with them, conversions
 # included. Only wide hidden layers come to that: inputs, outputs, weights and Adam keep all their digits.
 _BFLOAT16_FROM = 1 << 24 if getattr(torch.cpu, "get_capabilities", dict)().get("avx512_bf16") else math.inf
+_NARROW = 128
 
 
 class FlatParameters:
@@ -141,10 +142,11 @@ class _Linear:
         self._transposed = self.weight.mT
         self._output = _scratch(self.weight, self.weight.shape[1])
         self._input_grad = _scratch(self.weight, width)
+        product = _product if min(self.weight.shape[1:]) > _NARROW else _exact
         # A layer that reads the input never rounds it, however wide that is.
-        self._multiply = _exact if entry else _product
+        self._multiply = _exact if entry else product
         # With one output the product is an outer one, which broadcasting does in a third of the time.
-        self._product = torch.mul if self.weight.shape[1] == 1 else _product
+        self._product = torch.mul if self.weight.shape[1] == 1 else product
 
     def forward(self, x: Tensor) -> Tensor:
         self._x = x
