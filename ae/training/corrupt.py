@@ -123,4 +123,4 @@ class Corrupt(nn.Module):
                     changed = corruption(part)
                 images.index_copy_(0, chosen, changed)
         # A frame that went beyond the measured range stays there, as it will when the encoder is used.
-        return images.clamp_(clean.amin().clamp(max=0), clean.amax().clamp(min=1))
+        return images.clamp_min_(clean.amin().clamp(max=0)).clamp_max_(clean.amax().clamp(min=1))
