@@ -20,6 +20,11 @@ from latentpilot.data import Dataset
 COMMAND = [sys.executable, "-m", "latentpilot.cli"]
 
 
+def workers(line, count):
+    """train-ae plays no env, so it refuses them."""
+    return [] if line.startswith("train-ae") else ["--set", f"workers={count}"]
+
+
 def invoke(*words):
     return CliRunner().invoke(app, list(map(str, words)), catch_exceptions=False)
 
@@ -102,7 +107,7 @@ def test_help_imports_nothing_heavy():
 )
 def test_a_mistake_gives_one_message_and_writes_nothing(tmp_path, reach_run, reach, user_env, line, message):
     names = {"out": tmp_path / "out", "empty": tmp_path, "run": reach_run, "reach": reach, "envs": user_env("")}
-    result = invoke(*(word.format(**names) for word in line.split()), "--set", "workers=1", "--json")
+    result = invoke(*(word.format(**names) for word in line.split()), *workers(line, 1), "--json")
     assert result.exit_code == 1
     assert message in json.loads(result.stdout)["error"]
     assert result.stderr.count("error:") == 1
@@ -136,7 +141,7 @@ def test_a_missing_extra_gives_the_install_command(tmp_path, module, line, extra
 def test_ctrl_c_keeps_the_work_and_leaves_no_worker(tmp_path, reach_run, reach, line, opens):
     words = [word.format(reach=reach, run=reach_run) for word in line.split()]
     hurried = "import latentpilot.data.system.progress as p, latentpilot.cli as c; p._LINE_SECONDS = 1; c.main()"
-    command = [sys.executable, "-c", hurried, *words, "--out", tmp_path / "out", "--set", "workers=2"]
+    command = [sys.executable, "-c", hurried, *words, "--out", tmp_path / "out", *workers(line, 2)]
     with subprocess.Popen(
         command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, process_group=0
     ) as process:

@@ -94,6 +94,8 @@ def test_a_cuda_graph_equals_eager_calls(algo, monkeypatch):
 
 
 def test_gradients_in_bfloat16_are_close_to_the_exact_ones(monkeypatch):
+    monkeypatch.setattr("latentpilot.control.learners.fast.mlp._NARROW", 32)
+
     def gradients(threshold):
         monkeypatch.setattr("latentpilot.control.learners.fast.mlp._BFLOAT16_FROM", threshold)
         model = ToyTrainer(Echo, "sac", hidden=[64, 64], batch_size=256, learning_rate=1e-9).learn(8).learner.model
