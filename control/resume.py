@@ -19,7 +19,8 @@ from ..data.envs.recipe import TIMEOUTS
 from ..data.errors import LatentpilotError
 from ..data.schema import Schema
 from ..data.system.budget import Budget
-from ..data.system.files import PathLike, as_paths, check_file_free, current, fingerprint, write_text
+from ..data.system.files import PathLike, as_paths, check_file_free, fingerprint, write_text
+from ..data.system.folders import current
 from ..data.system.stored import Record, check_unchanged, dump_header, parse_header
 from .agent.store import CHECKPOINT, ENCODER, Header
 from .config.resolve import stored_settings

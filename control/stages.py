@@ -18,7 +18,9 @@ from ..data.envs.pool import EnvPool
 from ..data.errors import LatentpilotError
 from ..data.importers.opening import open_frames
 from ..data.system.budget import Budget
-from ..data.system.files import WRITER, OutputFolder, PathLike, as_paths, current, discard, locked, write_text
+from ..data.system.files import WRITER, PathLike, as_paths, discard, write_text
+from ..data.system.folders import OutputFolder, current
+from ..data.system.locks import locked
 from .agent.store import AGENT_FILES, CURVE, DEMOS, resumable
 from .config.resolve import CommandLine, Overrides, resolve_after
 from .config.settings import AgentSettings, Algo, Settings, section_name

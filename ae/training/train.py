@@ -15,7 +15,8 @@ import torch
 from ...data.dataset.reader import Dataset
 from ...data.errors import LatentpilotError
 from ...data.system.budget import Budget, Interval, stop_gently, stop_requested
-from ...data.system.files import ENCODER_MARK, PathLike, check_file_free, in_use, locked, not_ours
+from ...data.system.files import ENCODER_MARK, PathLike, check_file_free, not_ours
+from ...data.system.locks import in_use, locked
 from ...data.system.progress import say
 from ...data.system.resources import keep_freed_memory
 from ...data.system.stored import check_unchanged

@@ -10,18 +10,8 @@ from torch import Tensor
 from ...ae.encoder import Encoder
 from ...ae.store import TensorHeader, encoder_digest, load_encoders, read_tensors, save_encoders, write_tensors
 from ...data.errors import LatentpilotError
-from ...data.system.files import (
-    ENCODER_MARK,
-    WRITER,
-    Contents,
-    PathLike,
-    claim,
-    copy_file,
-    current,
-    discard,
-    marked,
-    write_text,
-)
+from ...data.system.files import ENCODER_MARK, WRITER, PathLike, claim, copy_file, discard, write_text
+from ...data.system.folders import Contents, current, marked
 from ...data.system.stored import VERSIONS, Count, Natural, Record, dump_header, parse_header
 from ..config.settings import Activation, Settings
 from .agent import Agent, Interface

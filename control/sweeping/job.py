@@ -23,7 +23,7 @@ from ...data.errors import LatentpilotError
 from ...data.importers.opening import open_frames
 from ...data.schema import Observation
 from ...data.system.budget import Budget
-from ...data.system.files import in_use
+from ...data.system.locks import in_use
 from ..agent.play import Playable, play
 from ..agent.store import PROGRESS, load_agent
 from ..config.settings import Settings

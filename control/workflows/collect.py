@@ -11,7 +11,8 @@ from ...data.envs.pool import EnvPool
 from ...data.errors import LatentpilotError
 from ...data.realtime.limit import check_realtime, need_home
 from ...data.system.budget import Budget, stop_gently
-from ...data.system.files import OutputFolder, PathLike
+from ...data.system.files import PathLike
+from ...data.system.folders import OutputFolder
 from ...data.system.resources import exploring_workers
 from ..config.resolve import Overrides, resolve, resolve_after
 from ..sweeping.cluster import cluster, fill_from_nodes

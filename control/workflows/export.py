@@ -20,7 +20,8 @@ from ...data.errors import LatentpilotError, import_extra
 from ...data.importers.opening import open_frames
 from ...data.schema import IMAGE, Schema
 from ...data.system.budget import Budget
-from ...data.system.files import PathLike, atomic, check_file_free, locked
+from ...data.system.files import PathLike, atomic, check_file_free
+from ...data.system.locks import locked
 from ..agent.agent import Agent
 from ..agent.store import load_agent
 from ..config.resolve import CommandLine, Overrides, resolve_to_play

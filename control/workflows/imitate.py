@@ -20,7 +20,8 @@ from ...data.errors import LatentpilotError
 from ...data.importers.opening import open_frames
 from ...data.schema import Schema, Sensor
 from ...data.system.budget import Budget, stop_gently, stop_requested
-from ...data.system.files import OutputFolder, PathLike, as_paths
+from ...data.system.files import PathLike, as_paths
+from ...data.system.folders import OutputFolder
 from ...data.system.resources import usable_cores
 from ..agent.agent import Interface
 from ..agent.policy_input import PolicyInput, standardised

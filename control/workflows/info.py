@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from ...data.errors import LatentpilotError
-from ...data.system.files import PathLike, current
+from ...data.system.files import PathLike
+from ...data.system.folders import current
 from ...data.system.stored import VERSIONS, parse_header
 
 Description = dict[str, Any]

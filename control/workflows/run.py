@@ -21,7 +21,9 @@ from ...data.envs.pool import EnvPool
 from ...data.errors import LatentpilotError
 from ...data.realtime.guard import Timing
 from ...data.system.budget import Budget, stop_gently, stop_requested
-from ...data.system.files import UNFINISHED, OutputFolder, PathLike, copy_file, fingerprint, in_use, locked
+from ...data.system.files import PathLike, copy_file, fingerprint
+from ...data.system.folders import UNFINISHED, OutputFolder
+from ...data.system.locks import in_use, locked
 from ..agent.store import AGENT_FILES, ENCODER, load_agent
 from ..config.resolve import Overrides
 from ..config.settings import Settings

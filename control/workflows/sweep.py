@@ -17,7 +17,8 @@ from ...data.envs.pool import EnvPool
 from ...data.errors import LatentpilotError
 from ...data.importers.opening import open_frames
 from ...data.system.budget import Budget, stop_gently, stop_requested
-from ...data.system.files import Contents, OutputFolder, PathLike, as_paths, discard, marked, write_text
+from ...data.system.files import PathLike, as_paths, discard, write_text
+from ...data.system.folders import Contents, OutputFolder, marked
 from ...data.system.stored import check_unchanged
 from ..config.resolve import Overrides
 from ..config.settings import Algo, Settings

@@ -14,7 +14,8 @@ from numpy.typing import ArrayLike, NDArray
 
 from ..errors import LatentpilotError
 from ..spec import FrameSpec
-from ..system.files import PathLike, current
+from ..system.files import PathLike
+from ..system.folders import current
 from ..system.progress import say
 from ..system.stored import parse_header
 from .shard import HEADER, KIND, SHARDS, VERSION, ShardHeader, check_frame_size, inflate

@@ -11,7 +11,8 @@ from ..envs.pool import EnvPool, env_seeds
 from ..envs.recipe import TIMEOUTS
 from ..realtime.guard import Timing
 from ..system.budget import Budget, stop_gently, stop_requested
-from ..system.files import OutputFolder, PathLike
+from ..system.files import PathLike
+from ..system.folders import OutputFolder
 from ..system.progress import Progress
 from ..system.resources import check_disk
 from ..system.stored import check_unchanged

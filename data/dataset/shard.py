@@ -17,7 +17,7 @@ from ..envs.recipe import Recipe
 from ..errors import LatentpilotError
 from ..schema import Schema
 from ..spec import FrameSpec
-from ..system.files import Contents
+from ..system.folders import Contents
 from ..system.stored import Record
 
 KIND = "dataset"

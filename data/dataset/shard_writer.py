@@ -24,7 +24,8 @@ from ..envs.recipe import Recipe
 from ..errors import LatentpilotError
 from ..schema import Schema
 from ..spec import FrameSpec
-from ..system.files import PathLike, commit, in_use, make_folder, temporary_name
+from ..system.files import PathLike, commit, make_folder, temporary_name
+from ..system.locks import in_use
 from ..system.stored import dump_header
 from .shard import HEADER, UNFINISHED, Deflater, ShardHeader, array_paths, check_frame_size
 

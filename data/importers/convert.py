@@ -22,7 +22,8 @@ from ..dataset.shard_writer import Row, commit_draft, drafting_in, new_recording
 from ..envs.process import Child
 from ..errors import LatentpilotError
 from ..system.budget import stop_gently, stop_requested
-from ..system.files import OutputFolder, PathLike, temporary_name
+from ..system.files import PathLike, temporary_name
+from ..system.folders import OutputFolder
 from ..system.progress import Progress
 from ..system.resources import check_disk, keep_freed_memory, usable_cores
 from .decoding import Draft, Frames, Uniform, serve, write_draft

@@ -14,7 +14,7 @@ from latentpilot.ae.training.trainer import Trainer
 from latentpilot.control.training.agent_trainer import AgentTrainer
 from latentpilot.control.training.collector import PoolCollector
 from latentpilot.data import Dataset, LatentpilotError
-from latentpilot.data.system.files import locked
+from latentpilot.data.system.locks import locked
 
 pytestmark = pytest.mark.usefixtures("one_thread")
 ENV = "latentpilot/Reach-v0"

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from latentpilot.data import Dataset, DatasetWriter, LatentpilotError
 from latentpilot.data.dataset.shard import DATASET_FILES
 from latentpilot.data.spec import infer_spec
-from latentpilot.data.system.files import OutputFolder
+from latentpilot.data.system.folders import OutputFolder
 
 
 def write(folder, count=6, shape=(16, 20, 3)):

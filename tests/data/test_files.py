@@ -10,16 +10,8 @@ import pytest
 from latentpilot.data import Dataset, DatasetWriter, LatentpilotError
 from latentpilot.data.dataset.shard import DATASET_FILES
 from latentpilot.data.spec import infer_spec
-from latentpilot.data.system.files import (
-    WRITER,
-    Contents,
-    OutputFolder,
-    atomic,
-    check_file_free,
-    claim,
-    discard,
-    write_text,
-)
+from latentpilot.data.system.files import WRITER, atomic, check_file_free, claim, discard, write_text
+from latentpilot.data.system.folders import Contents, OutputFolder
 
 
 def write_frames(folder, value, shards=2):
