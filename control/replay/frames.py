@@ -16,8 +16,8 @@ from torch import Tensor
 
 from ...data.errors import LatentpilotError
 from ...data.system.files import WRITER, claim, discard
+from ..agent.store import FRAMES
 
-FRAMES = "frames-*.bin"
 _FILE_BYTES = 64 << 20
 
 
